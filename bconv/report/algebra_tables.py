@@ -95,11 +95,12 @@ class Summary:
 
         values = "; ".join(f"{model} {m:{MEASURES[measure][1]}}" for model, m in means.items())
         evidence = f"{self.when.capitalize()}: {values}."
-        if not falls(True) and all(means[a].value > means[b].value for a, b in pairs):
+        holds = falls(True)
+        if not holds and all(means[a].value > means[b].value for a, b in pairs):
             evidence += " The means are in that order, but intervals overlap."
-        if falls(True) and falls(False):
+        if holds and falls(False):
             claim = f"{claim.removesuffix('.')}, but so it is before training."
-        return [Verdict(claim, falls(True), evidence)]
+        return [Verdict(claim, holds, evidence)]
 
     def _published(self, measure: str) -> str:
         usual = AlgebraPlan()

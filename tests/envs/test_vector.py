@@ -1,4 +1,5 @@
 import sys
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,6 +24,16 @@ def test_seed_fixes_the_levels():
     assert (first.shape, first.dtype) == ((4, 64, 64, 3), np.uint8)
     assert np.array_equal(first, again)
     assert not any(np.array_equal(a, b) for a in first for b in other)
+
+
+def test_games_can_be_collected_while_cffi_holds_its_lock():
+    pytest.importorskip("procgen", reason="envpool does not use cffi")
+    games = make_environments(Levels("maze"), 1, seed=0)._games
+    closing = threading.Thread(target=games.close)
+    with games._ffi._lock:
+        closing.start()
+        closing.join(timeout=20)
+        assert not closing.is_alive()
 
 
 def test_no_step_is_spent_on_a_reset():

@@ -12,6 +12,7 @@ from bconv import _cpu, bconv2d
 from bconv.ops import operator
 from bconv.ops.cpu import conv, direct, native, plan, shapes, spectral
 from tests.oracle import (
+    TOLERANCE,
     assert_close,
     assert_matches,
     both,
@@ -116,8 +117,7 @@ def test_any_geometry_under_any_candidate_plan(instruction_set, set_threads, dat
 
     set_threads(draw(1, 3))
     groups, taps = draw(1, 2), (draw(1, 5), draw(1, 7))
-    # Fewer biases' gradients can all cancel, and then no relative bound holds for any kernel.
-    inputs, outputs = draw(8 if groups > 1 else 1, 40), draw(5, 70 // groups)
+    inputs, outputs = draw(8 if groups > 1 else 1, 40), draw(1, 70 // groups)
     x = torch.randn(draw(1, 3), groups * inputs, draw(9, 20), draw(7, 60))
     if data.draw(st.booleans()):
         x[0, -1, 3, 3] = 1e4  # a spectral tile with it goes to torch
@@ -132,10 +132,16 @@ def test_any_geometry_under_any_candidate_plan(instruction_set, set_threads, dat
         "dilation": (draw(1, 2), 1),
         "groups": groups,
     }
+    biases = torch.randn(2, groups * outputs)
+    u, v = (torch.conv2d(x, *branch, **options) for branch in zip(weights, biases, strict=True))
+    grad = torch.randn_like(u)
     with mock.patch.object(conv, "choose_plan", some_plan):
-        assert_matches(
-            bconv2d, two_convs, [x, *weights, *torch.randn(2, groups * outputs)], **options
-        )
+        pairs = both(bconv2d, two_convs, [x, *weights, *biases], grad, **options)
+    for actual, expected in pairs if outputs >= 5 else pairs[:-2]:
+        assert_close(actual, expected)
+    # A few biases' gradients can all cancel, so their error is held against the terms summed.
+    for (actual, expected), other in zip(pairs[-2:], (v, u), strict=True):
+        assert (actual - expected).norm() <= TOLERANCE * max(expected.norm(), (grad * other).norm())
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", None])
