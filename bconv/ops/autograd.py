@@ -144,10 +144,10 @@ def is_transformed(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def needs_no_dispatch(grad: Tensor) -> bool:
-    """A real CPU tensor, with no tracer or mode watching. A batch of gradients has no storage."""
+    """A real tensor, with no tracer or mode watching. A batch of gradients has no storage."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
-    ordinary = type(grad) is Tensor and grad.is_cpu and torch._C._has_storage(grad)
+    ordinary = type(grad) is Tensor and not grad.is_meta and torch._C._has_storage(grad)
     return ordinary and not grad._is_zerotensor()
 
 

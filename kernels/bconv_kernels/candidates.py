@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .direct import direct_candidates
-from .problem import Candidate, Problem
+from .problem import Candidate, PerBranch, Problem
 from .spectral import spectral_candidates
 from .stacked import Stacked, StackedMatmul
 
@@ -61,7 +61,7 @@ class _OnMatrices:
         self,
         x: Tensor,
         weights: Sequence[Tensor],
-        biases: Sequence[Tensor | None],
+        biases: PerBranch,
         out: Tensor,
         branches: Tensor | None,
     ) -> None:
@@ -75,8 +75,8 @@ class _OnMatrices:
         weights: Sequence[Tensor],
         branches: Tensor,
         grad_x: Tensor | None,
-        grad_weights: Tensor | None,
-        grad_biases: Tensor | None,
+        grad_weights: PerBranch,
+        grad_biases: PerBranch,
     ) -> None:
         self.inner.backward(
             _as_map(grad),
@@ -84,6 +84,6 @@ class _OnMatrices:
             [*map(_as_map, weights)],
             _as_map(branches),
             None if grad_x is None else _as_map(grad_x),
-            None if grad_weights is None else _as_map(grad_weights),
+            [None if each is None else _as_map(each) for each in grad_weights],
             grad_biases,
         )

@@ -9,7 +9,7 @@ from .gate import Epilogue, gate_gradient
 from .gemm import LARGE, MEDIUM, SMALL, Tile, convolve, weight_gradient_partials
 from .launch import PROGRAMS_TO_FILL_GPU, cdiv
 from .packing import INTERLEAVED, TRANSPOSED, pack_weights, stage
-from .problem import Problem
+from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_weight_partials
 
 
@@ -28,7 +28,7 @@ class Direct:
         self,
         x: Tensor,
         weights: Sequence[Tensor],
-        biases: Sequence[Tensor | None],
+        biases: PerBranch,
         out: Tensor,
         branches: Tensor | None,
         flags: Tensor | None = None,
@@ -45,15 +45,15 @@ class Direct:
         weights: Sequence[Tensor],
         branches: Tensor,
         grad_x: Tensor | None,
-        grad_weights: Tensor | None,
-        grad_biases: Tensor | None,
+        grad_weights: PerBranch,
+        grad_biases: PerBranch,
     ) -> None:
         p = self.problem
         gated = gate_gradient(p, grad, branches, grad_biases)
         if grad_x is not None:
             self.input_gradient(grad, gated, weights, grad_x)
-        if grad_weights is not None:
-            sum_weight_partials(self.weight_partials(gated, x), grad_weights, p.branches, p.groups)
+        if any_wanted(grad_weights):
+            sum_weight_partials(self.weight_partials(gated, x), grad_weights, p.groups)
 
     def input_gradient(
         self,

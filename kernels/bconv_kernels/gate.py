@@ -7,7 +7,6 @@ The gated gradient, g·v for u and g·u for v, is written once, channels last, i
 and would send them through registers rather than straight to shared memory.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +25,9 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import cdiv, launch, split_run
+from .launch import cdiv, contiguous, launch, split_run
 from .precision import narrow
-from .problem import Problem
+from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_partials
 
 # The other two activations are numbered by the branches they take.
@@ -52,7 +51,7 @@ class Epilogue(NamedTuple):
 
     out: Tensor
     addend: Tensor | None = None
-    biases: Sequence[Tensor | None] = ()
+    biases: PerBranch = ()
     branches: Tensor | None = None
 
     @property
@@ -64,7 +63,7 @@ class Epilogue(NamedTuple):
         return max(1, self.activation)
 
     def outputs(self) -> Outputs:
-        biases = [None if bias is None else bias.contiguous() for bias in self.biases]
+        biases = [None if bias is None else contiguous(bias) for bias in self.biases]
         bias_u, bias_v = biases + [None] * (2 - len(biases))
         branches = None if self.branches is None else view(self.branches)
         addend = None if self.addend is None else view(self.addend)
@@ -211,7 +210,7 @@ def _gate_gradient_kernel(
 
 
 def gate_gradient(
-    problem: Problem, grad: Tensor, branches: Tensor, grad_biases: Tensor | None
+    problem: Problem, grad: Tensor, branches: Tensor, grad_biases: PerBranch
 ) -> Tensor:
     """Return the gradient of the sums, rounded for tl.dot, and write that of the biases."""
     channels, pixels = problem.out_channels, pixel_count(grad)
@@ -219,9 +218,9 @@ def gate_gradient(
     block_c, block_p = elementwise_blocks(channels)
     # Without a sum to keep, more and shorter programs hide more latency.
     run, partials = block_p, None
-    if grad_biases is not None:
+    if any_wanted(grad_biases):
         run = split_run(pixels, block_p, cdiv(channels, block_c), least_steps=1)
-        partials = grad.new_empty(cdiv(pixels, run), len(grad_biases), dtype=torch.float32)
+        partials = grad.new_empty(cdiv(pixels, run), branches.shape[1], dtype=torch.float32)
     launch(
         _gate_gradient_kernel,
         cdiv(channels, block_c) * cdiv(pixels, run),
@@ -239,6 +238,6 @@ def gate_gradient(
         BLOCK_C=block_c,
         BLOCK_P=block_p,
     )
-    if partials is not None and grad_biases is not None:
+    if partials is not None:
         sum_partials(partials, grad_biases)
     return gated

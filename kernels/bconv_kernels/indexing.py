@@ -5,6 +5,7 @@ Tiles of a `View` put the pixels on their last axis. Triton then lays threads al
 where it can prove them adjacent, and otherwise along that axis: both formats are coalesced.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -85,6 +86,11 @@ def view(tensor: Tensor) -> View:
 
 def dense(tensor: Tensor, groups: int = 1) -> Dense:
     return Dense(tensor, tensor.shape[2], tensor.shape[3], groups)
+
+
+def empty_channels_last(like: Tensor, shape: Sequence[int], dtype: Any = None) -> Tensor:
+    samples, channels, height, width = shape
+    return like.new_empty(samples, height, width, channels, dtype=dtype).permute(0, 3, 1, 2)
 
 
 def size_of(tensor: Tensor) -> Size:

@@ -1,6 +1,6 @@
 """The one way in which kernels are started, and a recorder that lists them instead."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -46,6 +46,10 @@ class Launch:
     # What it reads or writes on ordinary data.
     tensors: list[Tensor]
 
+    @property
+    def named_tensors(self) -> list[Tensor]:
+        return _tensors(self.arguments.values())
+
 
 _recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
 
@@ -81,24 +85,33 @@ def launch(
     arguments["INDEX"] = tl.int64 if any(map(_needs_int64, tensors)) else tl.int32
     # Triton is changing its default.
     arguments["enable_fp_fusion"] = True
-    launches = _recording.get()
-    if launches is not None:
-        name = kernel.fn.__name__.strip("_").removesuffix("_kernel")
-        standby = idle_tensors is not None
-        launches.append(
-            Launch(name, kernel, programs, arguments, dots, standby, idle_tensors or tensors)
-        )
+    name = kernel.fn.__name__.strip("_").removesuffix("_kernel")
+    standby, touched = idle_tensors is not None, idle_tensors or tensors
+    note_launches([Launch(name, kernel, programs, arguments, dots, standby, touched)])
     if not tensors[0].is_meta:
         # Triton launches on the current device, whichever the tensors are on.
         with torch.cuda.device(tensors[0].get_device()):
             kernel[(programs,)](**arguments)
 
 
-def note_torch_call(name: str, tensors: Iterable[Tensor | None], dots: Dots | None = None) -> None:
-    """Put an operation that torch runs on record, as one launch."""
-    launches = _recording.get()
-    if launches is not None:
-        launches.append(Launch(name, None, 0, {}, dots, False, _tensors(tensors)))
+def call_torch(
+    function: Callable[..., Tensor], *inputs: Tensor, like: Tensor, dots: Dots | None = None
+) -> Tensor:
+    """`function(*inputs)`, on record as one launch. The result is laid out as `like`, a new one."""
+    arguments = {"function": function, "inputs": inputs, "like": like}
+    note_launches([Launch("torch", None, 0, arguments, dots, False, [*inputs, like])])
+    return like if like.is_meta else like.copy_(function(*inputs))
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():
+        return tensor
+    return call_torch(Tensor.contiguous, tensor, like=tensor.new_empty(tensor.shape))
+
+
+def note_launches(launches: Iterable[Launch]) -> None:
+    if (recording := _recording.get()) is not None:
+        recording += launches
 
 
 def cdiv(dividend: int, divisor: int) -> int:

@@ -11,6 +11,12 @@ from .indexing import Window
 from .precision import uses_tf32
 
 Pair = tuple[int, int]
+# One for each branch. None stands for a bias that is absent, or a gradient that is not wanted.
+PerBranch = Sequence[Tensor | None]
+
+
+def any_wanted(gradients: PerBranch) -> bool:
+    return any(gradient is not None for gradient in gradients)
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ class Candidate(Protocol):
         self,
         x: Tensor,
         weights: Sequence[Tensor],
-        biases: Sequence[Tensor | None],
+        biases: PerBranch,
         out: Tensor,
         branches: Tensor | None,
     ) -> None:
@@ -120,7 +126,7 @@ class Candidate(Protocol):
         weights: Sequence[Tensor],
         branches: Tensor,
         grad_x: Tensor | None,
-        grad_weights: Tensor | None,
-        grad_biases: Tensor | None,
+        grad_weights: PerBranch,
+        grad_biases: PerBranch,
     ) -> None:
-        """Overwrite the gradients that are not None. The last two stack u's, then v's."""
+        """Overwrite the gradients that are not None."""

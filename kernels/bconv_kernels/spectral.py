@@ -23,7 +23,7 @@ from .launch import cdiv
 from .outliers import GRADIENT_LEAD, INPUT_LEAD, flag_outliers
 from .packing import STACKED, TRANSPOSED, pack_weights
 from .precision import on_tensor_cores
-from .problem import Problem
+from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_weight_partials
 from .sliding import BLOCK_LINES, can_slide, slide
 from .transforms import analyse, new_spectrum, synthesise, synthesise_taps
@@ -50,7 +50,7 @@ class Spectral:
         self,
         x: Tensor,
         weights: Sequence[Tensor],
-        biases: Sequence[Tensor | None],
+        biases: PerBranch,
         out: Tensor,
         branches: Tensor | None,
     ) -> None:
@@ -72,18 +72,18 @@ class Spectral:
         weights: Sequence[Tensor],
         branches: Tensor,
         grad_x: Tensor | None,
-        grad_weights: Tensor | None,
-        grad_biases: Tensor | None,
+        grad_weights: PerBranch,
+        grad_biases: PerBranch,
     ) -> None:
         p, plan, chunks = self.problem, self.plan, self._chunks()
         gated = gate_gradient(p, grad, branches, grad_biases)
-        if grad_x is None and grad_weights is None:
+        if grad_x is None and not any_wanted(grad_weights):
             return
         flags = flag_outliers(gated, GRADIENT_LEAD)
         tables = fourier_tables(plan, x.device)
         if grad_x is not None:
             packed = self._pack(weights, TRANSPOSED, tables)
-        if grad_weights is not None:
+        if any_wanted(grad_weights):
             flags = flag_outliers(x, INPUT_LEAD, earlier=flags)
             partials = self._standby.weight_partials(gated, x, flags, spare=len(chunks))
 
@@ -93,14 +93,14 @@ class Spectral:
                 epilogue = Epilogue(grad_x[chunk], grad[chunk] if p.residual else None)
                 window = self._window.transposed()
                 self._finish(spectrum, packed, window, tables.inputs, plan.inputs, epilogue)
-            if grad_weights is not None:
+            if any_wanted(grad_weights):
                 share = partials[number - len(chunks)]
                 self._weight_gradient(spectrum, x[chunk], flags[chunk], tables, share)
 
         if grad_x is not None:
             self._standby.input_gradient(grad, gated, weights, grad_x, flags)
-        if grad_weights is not None:
-            sum_weight_partials(partials, grad_weights, p.branches, p.groups)
+        if any_wanted(grad_weights):
+            sum_weight_partials(partials, grad_weights, p.groups)
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -1,15 +1,16 @@
 """One of torch's own convolutions or matrix products for both branches, then the fused gate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .gate import Epilogue, apply_epilogue, gate_gradient
-from .launch import Dots, note_torch_call
+from .indexing import empty_channels_last
+from .launch import Dots, call_torch
 from .packing import STACKED, pack_weights, stage
-from .problem import Problem
+from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_weight_partials
 
 
@@ -20,22 +21,19 @@ class Stacked:
     problem: Problem
     name = "stacked"
 
-    @torch.no_grad()
     def forward(
         self,
         x: Tensor,
         weights: Sequence[Tensor],
-        biases: Sequence[Tensor | None],
+        biases: PerBranch,
         out: Tensor,
         branches: Tensor | None,
     ) -> None:
         p = self.problem
         source, stacked = stage(x, tf32=False), self._stack(weights)
-        sums = self._product(source, stacked)
-        self._note(source, stacked, sums)
+        sums = self._call(self._product, (p.batch, len(stacked), *p.out_size), source, stacked)
         apply_epilogue(sums, Epilogue(out, x if p.residual else None, biases, branches), p.groups)
 
-    @torch.no_grad()
     def backward(
         self,
         grad: Tensor,
@@ -43,32 +41,33 @@ class Stacked:
         weights: Sequence[Tensor],
         branches: Tensor,
         grad_x: Tensor | None,
-        grad_weights: Tensor | None,
-        grad_biases: Tensor | None,
+        grad_weights: PerBranch,
+        grad_biases: PerBranch,
     ) -> None:
         p = self.problem
         gated = gate_gradient(p, grad, branches, grad_biases)
-        if grad_x is None and grad_weights is None:
+        if grad_x is None and not any_wanted(grad_weights):
             return
         source, stacked = stage(x, tf32=False), self._stack(weights)
         if grad_x is not None:
-            sums = self._input_gradient(gated, source, stacked)
-            self._note(gated, stacked, sums)
+            sums = self._call(self._input_gradient, x.shape, gated, source, stacked)
             apply_epilogue(sums, Epilogue(grad_x, grad if p.residual else None))
-        if grad_weights is not None:
-            sums = self._weight_gradient(gated, source, stacked)
-            self._note(gated, source, sums)
-            partials = sums.permute(0, 2, 3, 1).contiguous()[None]
-            sum_weight_partials(partials, grad_weights, p.branches, p.groups)
+        if any_wanted(grad_weights):
+            sums = self._call(self._weight_gradient, stacked.shape, gated, source, stacked)
+            sum_weight_partials(sums.permute(0, 2, 3, 1)[None], grad_weights, p.groups)
 
     def _stack(self, weights: Sequence[Tensor]) -> Tensor:
         p = self.problem
         packed = pack_weights(weights, STACKED, p.groups, p.dtype, tf32=False)
         return packed.view(p.branches * p.out_channels, *p.kernel, -1).permute(0, 3, 1, 2)
 
-    def _note(self, *tensors: Tensor) -> None:
+    def _call(
+        self, function: Callable[..., Tensor], shape: Sequence[int], *inputs: Tensor
+    ) -> Tensor:
         p = self.problem
-        note_torch_call("torch", tensors, Dots(p.multiply_adds, 1, 1, 1, p.dtype, p.tf32))
+        like = empty_channels_last(inputs[0], shape)
+        dots = Dots(p.multiply_adds, 1, 1, 1, p.dtype, p.tf32)
+        return call_torch(function, *inputs, like=like, dots=dots)
 
     def _product(self, x: Tensor, stacked: Tensor) -> Tensor:
         p = self.problem

@@ -29,10 +29,10 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import Dots, block_for, cdiv, launch, split_run
+from .launch import Dots, block_for, cdiv, contiguous, launch, split_run
 from .packing import STACKED, pack_weights
 from .pool import band_rows, checked_pool, pool_band, unpool
-from .precision import dot, narrow, on_tensor_cores, uses_tf32
+from .precision import dot, narrow, on_tensor_cores
 from .reduction import sum_partials, sum_weight_partials
 
 # Columns of the map in one row of a program: the rows of one wgmma.
@@ -91,7 +91,7 @@ def _widen(frames: Tensor, conv: _Convolution, dtype: torch.dtype) -> Dense:
     launch(
         _widen_kernel,
         cdiv(conv.wide_channels, block_c) * cdiv(pixels, block_p),
-        frames=Dense(frames.contiguous(), height, width, 1),
+        frames=Dense(contiguous(frames), height, width, 1),
         wide=wide,
         pixels=pixels,
         BORDER=Window(1, 1, padding_h=conv.window.height // 2, padding_w=conv.window.width // 2),
@@ -179,9 +179,10 @@ def stem_forward(
     padding: int,
     out: Tensor,
     argmax: Tensor | None,
+    tf32: bool = False,
 ) -> None:
     """Overwrite `out`, and `argmax` unless it is None. `kernel` and what follows are the pool's."""
-    conv, pool = _describe(weight, uses_tf32(weight)), checked_pool(kernel, stride, padding)
+    conv, pool = _describe(weight, tf32), checked_pool(kernel, stride, padding)
     zeros = conv.wide_channels - conv.in_channels
     packed = pack_weights([weight], STACKED, 1, weight.dtype, conv.tf32, zeros=zeros)
     batch, channels, height, width = out.shape
@@ -200,7 +201,7 @@ def stem_forward(
         dots=Dots(steps, block_w, block_depth, block_c, weight.dtype, conv.tf32),
         frames=_widen(frames, conv, weight.dtype),
         packed=packed,
-        bias=None if bias is None else bias.contiguous(),
+        bias=None if bias is None else contiguous(bias),
         out=view(out),
         argmax=None if argmax is None else view(argmax),
         size=size,
@@ -272,9 +273,10 @@ def stem_backward(
     padding: int,
     grad_weight: Tensor,
     grad_bias: Tensor | None,
+    tf32: bool = False,
 ) -> None:
     """Overwrite `grad_weight`, and `grad_bias` unless it is None."""
-    conv, pool = _describe(grad_weight, uses_tf32(grad)), checked_pool(kernel, stride, padding)
+    conv, pool = _describe(grad_weight, tf32), checked_pool(kernel, stride, padding)
     size, block_cells = Size(*frames.shape[1:3]), BLOCK_DEPTH.value
     cells = pool.cells(size)
     count = len(frames) * cells.height * cells.width
@@ -306,6 +308,6 @@ def stem_backward(
         BLOCK_K=block_k,
         num_warps=8 if block_k > 64 else 4,
     )
-    sum_weight_partials(weight_partials, grad_weight, branches=1, groups=1)
+    sum_weight_partials(weight_partials, [grad_weight], groups=1)
     if grad_bias is not None:
-        sum_partials(bias_partials, grad_bias)
+        sum_partials(bias_partials, [grad_bias])

@@ -9,7 +9,7 @@ from torch import Tensor
 from .candidates import conv_candidates, linear_candidates
 from .launch import Launch, record
 from .pool import max_pool_backward, max_pool_forward
-from .precision import tf32_switches
+from .precision import tf32_switches, uses_tf32
 from .problem import Candidate, conv_problem, linear_problem
 from .stem import stem_backward, stem_forward
 
@@ -66,9 +66,9 @@ def _stem(batch: int, dtype: torch.dtype) -> Workload:
     weight, bias = _empty(dtype, CHANNELS, 3, KERNEL, KERNEL), _empty(dtype, CHANNELS)
     out, argmax = _map(batch, 32, dtype), _map(batch, 32, torch.uint8)
     with record() as forward:
-        stem_forward(frames, weight, bias, *POOL, out, argmax)
+        stem_forward(frames, weight, bias, *POOL, out, argmax, uses_tf32(weight))
     with record() as backward:
-        stem_backward(out, frames, argmax, *POOL, weight, bias)
+        stem_backward(out, frames, argmax, *POOL, weight, bias, uses_tf32(weight))
     return Workload("stem", "fused", forward, backward, 2 * batch * 64 * 64 * weight.numel())
 
 
@@ -107,5 +107,6 @@ def _train(
     with record() as forward:
         candidate.forward(x, weights, [None, None], out, branches)
     with record() as backward:
-        candidate.backward(out, x, weights, branches, torch.empty_like(x), torch.cat(weights), None)
+        grad_x, *grad_weights = map(torch.empty_like, (x, *weights))
+        candidate.backward(out, x, weights, branches, grad_x, grad_weights, [None, None])
     return forward, backward

@@ -68,7 +68,10 @@ class Layer:
             "biases": blank((stacked,), p.dtype),
         }
         if wanted:
-            gradients = [buffer if key in wanted else None for key, buffer in buffers.items()]
+            gradients = [buffers["x"] if "x" in wanted else None] + [
+                buffers[key].chunk(p.branches) if key in wanted else [None] * p.branches
+                for key in ("weights", "biases")
+            ]
             candidate.backward(self.grad, self.x, self.weights, branches, *gradients)
         return {"out": out, "branches": branches} | {key: buffers[key] for key in wanted}
 

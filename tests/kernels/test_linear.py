@@ -31,7 +31,9 @@ def test_values_and_gradients(rows, features, out_features, options):
     assert {candidate.name for candidate in candidates} >= {"direct-64", "stacked"}
     for candidate in candidates:
         actual = {key: blank(value.shape, x.dtype) for key, value in expected.items()}
-        out, branches, *gradients = actual.values()
+        out, branches, grad_x, *stacked = actual.values()
         candidate.forward(x, weights, layer.biases, out, branches)
-        candidate.backward(grad, x, weights, branches, *gradients)
+        candidate.backward(
+            grad, x, weights, branches, grad_x, *(g.chunk(len(weights)) for g in stacked)
+        )
         assert_close(actual, expected, TOLERANCE[x.dtype])

@@ -22,22 +22,9 @@ class Gated:
         self, call: ConvCall | LinearCall, grad: Tensor, kept: Tensor, outs: Gradients
     ) -> None:
         weights = call.weights()
-        # The kernels write u's gradient and v's into one tensor.
-        pairs = [outs[first : first + len(weights)] for first in (1, 3)]
-        stacked = [*map(_empty_stack, pairs)]
-        self.candidate.backward(grad, call.x, weights, kept, outs[0], *stacked)
-        for pair, both in zip(pairs, stacked, strict=True):
-            for out, part in zip(pair, () if both is None else both.chunk(len(pair)), strict=False):
-                if out is not None:
-                    out.copy_(part)
+        grad_weights, grad_biases = (outs[first : first + len(weights)] for first in (1, 3))
+        self.candidate.backward(grad, call.x, weights, kept, outs[0], grad_weights, grad_biases)
 
 
 def by_name(candidates: Iterable[Candidate]) -> dict[str, Gated]:
     return {candidate.name: Gated(candidate) for candidate in candidates}
-
-
-def _empty_stack(outs: Gradients) -> Tensor | None:
-    for out in outs:
-        if out is not None:
-            return out.new_empty(len(outs) * len(out), *out.shape[1:])
-    return None

@@ -11,6 +11,7 @@ from torch import Generator, Tensor
 
 from bconv.ops.autograd import is_transformed
 from bconv.ops.call import Call, Gradients
+from bconv.ops.gpu.replayed import Replayed, compile_runs
 from bconv.ops.gpu.selection import Decision, choose, earlier_decision, perform
 from bconv.ops.gpu.work import PLAIN, Inputs, Outs, Run, Work, random_arguments, random_like
 from bconv.ops.operator import PlainKernels
@@ -48,6 +49,7 @@ class TritonKernels:
             random_arguments,
             self._uses_tf32,
             moved_share=moved_share,
+            compile=compile_runs,
         )
         self.backward_work = Work(
             f"{name} backward",
@@ -55,6 +57,7 @@ class TritonKernels:
             functools.partial(self._backward, PlainKernels()),
             self._backward_sample,
             self._uses_tf32,
+            compile=compile_runs,
         )
 
     def covers(self, call: Any) -> bool:
@@ -96,7 +99,9 @@ class TritonKernels:
 
     def _runs(self, method: Callable[..., None], arguments: Inputs) -> dict[str, Run]:
         algorithms = self.algorithms(self.make_call(*arguments))
-        return {name: functools.partial(method, each) for name, each in algorithms.items()}
+        return {
+            name: Replayed(functools.partial(method, each)) for name, each in algorithms.items()
+        }
 
     def _forward(self, algorithm: Algorithm, inputs: Inputs, outs: Any) -> None:
         algorithm.forward(self.make_call(*inputs), *outs)

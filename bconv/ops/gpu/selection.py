@@ -8,7 +8,6 @@ import os
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from bconv.ops.backends import forced_backend
 from bconv.ops.gpu import store
 from bconv.ops.gpu.device import is_capturing
 from bconv.ops.gpu.trials import DeviceFaultError, Trials
-from bconv.ops.gpu.work import PLAIN, TRITON, Inputs, Outs, Run, Work, is_aligned
+from bconv.ops.gpu.work import PLAIN, TRITON, Inputs, Outs, Run, Work, signature
 
 VARIABLE = "BCONV_GPU_CANDIDATE"
 FASTEST = "fastest"
@@ -85,21 +84,15 @@ def _is_deterministic() -> bool:
 
 def _key(work: Work, inputs: Inputs, wanted: Sequence[bool]) -> Hashable:
     mode = (inputs[0].device, _setting(), _is_deterministic(), work.uses_tf32(inputs))
-    return (work, *mode, *wanted, *map(_signature, inputs))
-
-
-def _signature(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return *value.shape, value.stride(), value.dtype, is_aligned(value)
-    return tuple(value) if isinstance(value, list) else value
+    return (work, *mode, *wanted, *map(signature, inputs))
 
 
 def _stored_key(work: Work, inputs: Inputs, outs: Outs) -> str:
     """Batches that round up to one power of two share their times."""
     parts = [
-        (1 << (len(value) - 1).bit_length(), *_signature(value)[1:])
+        (1 << (len(value) - 1).bit_length(), *signature(value)[1:])
         if isinstance(value, Tensor)
-        else _signature(value)
+        else signature(value)
         for value in inputs
     ]
     mode = f"tf32={work.uses_tf32(inputs)} benchmark={torch.backends.cudnn.benchmark}"
@@ -146,6 +139,7 @@ def _fastest(trials: Trials, key: str) -> Decision:
         and trials.passes(min(times, key=times.__getitem__))
         and not any(trials.passes(name) for name in names if name not in times)
     ):
+        trials.work.compile(trials.runs.values(), trials.inputs, trials.outs)
         times = {name: trials.seconds(name) for name in names if trials.passes(name)}
         store.remember(trials.device, key, times)
         reason = "it is the fastest of those that agree"

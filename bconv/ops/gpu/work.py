@@ -1,7 +1,7 @@
 """A computation that several candidates can do, described so that they can be tried."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +33,20 @@ class Work:
     comparable: Callable[[Outs], Outs] = lambda outs: outs
     # The share of integer results, the positions of maxima, that rounding may move.
     moved_share: float = 0.0
+    # Compiles several candidates at once, ahead of their trials.
+    compile: Callable[[Iterable[Run], Inputs, Outs], None] = lambda runs, inputs, outs: None
+
+
+def signature(value: Any) -> Any:
+    """All that a launcher may ask of an argument."""
+    if isinstance(value, Tensor):
+        return *value.shape, value.stride(), value.dtype, is_aligned(value)
+    return tuple(value) if isinstance(value, list) else value
 
 
 def is_aligned(tensor: Tensor) -> bool:
     """Triton compiles another kernel for a pointer that is not."""
-    return tensor.storage_offset() * tensor.element_size() % 16 == 0
+    return tensor.data_ptr() % 16 == 0
 
 
 def random_like(tensor: Tensor, generator: Generator, scale: float = 1.0) -> Tensor:

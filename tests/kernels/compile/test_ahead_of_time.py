@@ -85,7 +85,7 @@ def test_other_convolutions(
     saved = torch.cat([out] * branches, 1).contiguous(memory_format=torch.channels_last)
     with record() as launches:
         candidate.forward(x, weights, biases, out, saved)
-        candidate.backward(out, x, weights, saved, x, torch.cat(weights), torch.cat(biases))
+        candidate.backward(out, x, weights, saved, x, weights, biases)
     for launch in launches:
         compile_and_fit(launch, capability)
 

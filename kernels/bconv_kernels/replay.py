@@ -1,0 +1,155 @@
+"""Repeat a launcher's work without its Python.
+
+A launcher and Triton spend tens of microseconds on each launch, which is longer than many kernels
+run. Their decisions depend on layouts alone, so they are recorded once, on meta tensors. A replay
+only allocates the temporaries and hands addresses to the compiled kernels.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from .launch import Launch, note_launches, record
+from .precision import INTERPRETED
+
+# Triton compiles another kernel for a pointer that is not a multiple of it.
+ALIGNMENT = 16
+
+
+class _Block:
+    """Stands for a recorded storage. During a replay, `tensor` starts `origin` bytes into it."""
+
+    tensor: Any = None
+
+    def __init__(self, recorded: Tensor, origin: int = 0) -> None:
+        self.origin, self.dtype = origin, recorded.dtype
+        self.elements = recorded.untyped_storage().nbytes() // recorded.itemsize
+
+
+class _Part:
+    """A recorded tensor's place in its block. Triton takes whatever has a `data_ptr`."""
+
+    def __init__(self, block: _Block, recorded: Tensor) -> None:
+        self.block, self.shape, self.strides = block, recorded.shape, recorded.stride()
+        self.offset = recorded.data_ptr() - block.origin
+
+    def data_ptr(self) -> int:
+        return self.block.tensor.data_ptr() + self.offset
+
+    def view(self) -> Tensor:
+        base = self.block.tensor
+        start = base.storage_offset() + self.offset // base.itemsize
+        return base.as_strided(self.shape, self.strides, start)
+
+
+class Replay:
+    """`function(*arguments)`, for any arguments with the same layouts, alignments and options.
+
+    The function may make tensors and views, and do its work through `launch` and `call_torch`.
+    """
+
+    def __init__(self, function: Callable[..., None], arguments: Sequence[Any]) -> None:
+        self._device = next(a.device for a in arguments if isinstance(a, Tensor))
+        self._gpu = self._device.index if self._device.type == "cuda" else -1
+        stand_ins = [_on_meta(a) if isinstance(a, Tensor) else a for a in arguments]
+        with record() as self.launches:
+            function(*stand_ins)
+        self._blocks: dict[Any, _Block] = {}
+        self._given = [
+            (position, self._blocks.setdefault(a.untyped_storage(), _Block(a, a.data_ptr())))
+            for position, a in enumerate(stand_ins)
+            if isinstance(a, Tensor)
+        ]
+        self._steps: list[Callable[[], None]] = []
+        self._replaying = threading.Lock()
+
+    def __call__(self, arguments: Sequence[Any]) -> None:
+        note_launches(self.launches)
+        with self._replaying, torch.cuda.device(self._gpu):
+            self._steps = self._steps or self._plan()
+            try:
+                for position, block in self._given:
+                    block.tensor = arguments[position]
+                for step in self._steps:
+                    step()
+            finally:
+                for block in self._blocks.values():
+                    block.tensor = None
+
+    def _plan(self) -> list[Callable[[], None]]:
+        """A temporary lives from the first launch that names it to the last."""
+        compile_together([self])
+        alive = {block for _, block in self._given}
+        last_use = {
+            self._part(tensor).block: launch
+            for launch in self.launches
+            for tensor in launch.named_tensors
+        }
+        last_use = {block: launch for block, launch in last_use.items() if block not in alive}
+        steps: list[Callable[[], None]] = []
+        for launch in self.launches:
+            blocks = dict.fromkeys(self._part(tensor).block for tensor in launch.named_tensors)
+            arguments = tree_map_only(Tensor, self._part, launch.arguments)
+            if launch.kernel is None:
+                steps.append(functools.partial(_call_torch, **arguments))
+            else:
+                steps += [functools.partial(self._allocate, b) for b in blocks if b not in alive]
+                steps.append(_kernel_step(launch, arguments))
+            alive.update(blocks)
+            spent = [block for block in blocks if last_use.get(block) is launch]
+            steps += [functools.partial(setattr, block, "tensor", None) for block in spent]
+        return steps
+
+    def _part(self, recorded: Tensor) -> _Part:
+        block = self._blocks.setdefault(recorded.untyped_storage(), _Block(recorded))
+        return _Part(block, recorded)
+
+    def _allocate(self, block: _Block) -> None:
+        block.tensor = torch.empty(block.elements, dtype=block.dtype, device=self._device)
+
+
+def compile_together(replays: Iterable[Replay]) -> None:
+    """Compile their kernels on all cores. One that fails does so again when it is replayed."""
+    if INTERPRETED:
+        return
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        for replay in replays:
+            with torch.cuda.device(replay._gpu):
+                for launch in replay.launches:
+                    if launch.kernel is not None:
+                        _compile(launch)
+
+
+def _compile(launch: Launch) -> Any:
+    return launch.kernel.warmup(**launch.arguments, grid=(launch.programs,))
+
+
+def _kernel_step(launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
+    if INTERPRETED:
+        interpret = launch.kernel[(launch.programs,)]
+        return lambda: interpret(**tree_map_only(_Part, _Part.view, arguments))
+    run = _compile(launch)[launch.programs, 1, 1]
+    return functools.partial(run, *(arguments[name] for name in launch.kernel.arg_names))
+
+
+def _call_torch(function: Callable[..., Tensor], inputs: Sequence[_Part], like: _Part) -> None:
+    result = function(*(part.view() for part in inputs))
+    axes = zip(like.shape, like.strides, result.stride(), strict=True)
+    if any(size > 1 and wanted != stride for size, wanted, stride in axes):
+        result = result.new_empty_strided(like.shape, like.strides).copy_(result)
+    like.block.tensor = result
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    start = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = start + 1 + sum((size - 1) * stride for size, stride in steps)
+    storage = torch.empty(elements, dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), start)
