@@ -82,6 +82,10 @@ class Patches:
         if not len(rows):
             # conv2d refuses an empty set of filters.
             return self.respond(x, rows.new_zeros(1, self.size)).narrow(self.channel_axis, 0, 0)
+        if self._gains_from_kernels(x):
+            # A second branch that is 1 everywhere wastes less than the kernels gain.
+            parameters = weights, torch.zeros_like(weights), biases, torch.ones_like(biases)
+            return self._gated(x, *parameters)
         before, after = padding_amounts(self.padding, self.shape[1:], self.stride, self.dilation)
         mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
         x = F.pad(x, (before[1], after[1], before[0], after[0]), mode)
@@ -92,8 +96,17 @@ class Patches:
         parameters = (self.weights(u), self.weights(v), self.biases(u), self.biases(v))
         if not self.is_conv:
             return bilinear_linear(x, *parameters)
+        return self._gated(x, *parameters)
+
+    def _gated(self, x: Tensor, u: Tensor, v: Tensor, bias_u: Tensor, bias_v: Tensor) -> Tensor:
         geometry = (self.stride, self.padding, self.dilation)
-        return gated_conv2d(x, *parameters, *geometry, 1, False, self.padding_mode)
+        return gated_conv2d(x, u, v, bias_u, bias_v, *geometry, 1, False, self.padding_mode)
+
+    def _gains_from_kernels(self, x: Tensor) -> bool:
+        channels, height, width = self.shape
+        dense = self.stride == self.dilation == (1, 1)
+        large = channels >= 8 and height * width >= 25 and x.numel() >= 1024 * channels
+        return dense and large and x.is_cpu and x.dtype == torch.float32
 
     def layer(self, u: Tensor, v: Tensor, groups: int = 1, residual: bool = False) -> Layer:
         """The layer with these rows. It drops what a row holds outside its group."""

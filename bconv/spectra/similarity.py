@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bconv.spectra.backend import full_precision
+from bconv.spectra.span import shared_span
 from bconv.spectra.spectrum import Spectrum
 
 
@@ -31,6 +32,11 @@ def form_similarity(a: Spectrum, b: Spectrum, *, pairwise: bool = False) -> Tens
     with full_precision(a.vectors.device):
         if not pairwise:
             return cosines(slice(None))
+        if span := shared_span(a.vectors):
+            first = span.coordinates.mT @ (weights_a[:, :, None] * span.coordinates)
+            projected = b.vectors @ span.basis.T
+            second = projected.mT @ (weights_b[:, :, None] * projected)
+            return first.flatten(1) @ second.flatten(1).T
         # A row at a time, since all the overlaps together are m²r² numbers.
         table = weights_a.new_empty(len(a), len(b))
         for row in range(len(a)):

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from bconv.spectra.arguments import Indices, as_count, as_indices
 from bconv.spectra.patches import Patches
+from bconv.spectra.span import shared_span
 from bconv.spectra.units import product_units, units_needed
 from bconv.storage import FileFormat, FilePath
 
 FORMAT = FileFormat("bconv-spectrum", version=1, noun="spectrum")
 # Reconstruction runs about this many product units at a time, to bound its memory.
 UNITS_PER_PASS = 128
+PATCHES_PER_FILTER = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,8 +109,15 @@ class Spectrum:
     def activations(self, x: Tensor) -> Tensor:
         """[N, m, r, H, W]: filter ∗ x + offset, with the layer's stride, padding and dilation."""
         x = self.patches.as_input(x, self.vectors)
-        responses = self.patches.respond(x, self.vectors.flatten(0, 1))
-        return responses.unflatten(self.patches.channel_axis, self.eigenvalues.shape)
+        axis = self.patches.channel_axis
+        # Finding the span costs as much as 2·r patches. Reading a value would stop a tracer.
+        many = x.numel() // x.shape[axis] >= PATCHES_PER_FILTER * self.vectors.shape[1]
+        if many and not torch.compiler.is_compiling() and (span := shared_span(self.vectors)):
+            on_basis = self.patches.respond(x, span.basis).movedim(axis, -1)
+            responses = F.linear(on_basis, span.coordinates.flatten(0, 1)).movedim(-1, axis)
+        else:
+            responses = self.patches.respond(x, self.vectors.flatten(0, 1))
+        return responses.unflatten(axis, self.eigenvalues.shape)
 
     def contributions(self, x: Tensor) -> Tensor:
         """[N, m, r, H, W]: λ · activation². Their sum over r is the product along the direction."""

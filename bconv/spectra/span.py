@@ -1,0 +1,32 @@
+"""Whole spectra of one layer share a span, in which work on many directions is far cheaper."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bconv.spectra.backend import full_precision
+
+# A vector lies in the span if no more than this many roundings of it stick out.
+_ROUNDINGS = 32
+
+
+class Span(NamedTuple):
+    basis: Tensor  # [r, D], orthonormal
+    coordinates: Tensor  # [m, r, r]
+
+
+def shared_span(vectors: Tensor) -> Span | None:
+    """For vectors [m, r, D], if the first direction's span holds them all and is worth using."""
+    count, rank, size = vectors.shape
+    if count < 4 or not 0 < 2 * rank <= size:
+        return None
+    basis, parts = vectors[0], []
+    limit = _ROUNDINGS * torch.finfo(torch.promote_types(basis.dtype, torch.float32)).eps
+    with full_precision(vectors.device):
+        # The last few first, since a spectrum that was cut short fails at once.
+        for part in reversed(vectors.split(max(1, count // 8))):
+            parts.append(part @ basis.T)
+            if not (parts[-1] @ basis).sub_(part).norm(dim=2).max() <= limit:
+                return None
+    return Span(basis, torch.cat(parts[::-1]))
