@@ -5,12 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bconv.spectra.threads import map_over_threads
+
 # Powers of the transition matrix are followed this far.
 HORIZON = 200
+_ELEMENTS_IN_CACHE = 1 << 18
 
 
 def power_spectra(matrices: Tensor) -> Tensor:
-    return torch.fft.fft2(matrices).abs().square()
+    spectra = torch.fft.fft2(matrices)
+    return spectra.real.square().addcmul_(spectra.imag, spectra.imag)
 
 
 def entropy(weights: Tensor, axis: int) -> Tensor:
@@ -19,28 +23,46 @@ def entropy(weights: Tensor, axis: int) -> Tensor:
     return torch.special.entr(weights / total.where(total > 0, 1)).sum(axis)
 
 
-def fourier_measures(matrices: Tensor) -> dict[str, float]:
-    """Means over the classes. The diagonal's share is of the power outside the constant bin."""
-    power = power_spectra(matrices)
-    varying, diagonal = power.flatten(1)[:, 1:], power.diagonal(0, 1, 2)[:, 1:]
-    measures = {
-        "entropy": entropy(power.flatten(1), 1),
-        "entropy_without_constant": entropy(varying, 1),
-        "diagonal_share": diagonal.sum(1) / varying.sum(1).clamp_min(1e-300),
-    }
-    return {name: float(values.mean()) for name, values in measures.items()}
+def fourier_measures(matrices: Tensor) -> tuple[dict[str, float], Tensor]:
+    """Means over the classes: of the measures, and of each bin's share of the power.
+
+    The diagonal's share is of the power outside the constant bin.
+    """
+    sums, shares = matrices.new_zeros(3), torch.zeros_like(matrices[0])
+    for part in _parts(matrices):
+        power = power_spectra(part)
+        varying, diagonal = power.flatten(1)[:, 1:], power.diagonal(0, 1, 2)[:, 1:]
+        sides = torch.stack([power[:, 0, 0], varying.sum(1)], 1)
+        totals, without_constant = sides.sum(1).clamp_min(1e-300), entropy(varying, 1)
+        # The choice between the constant bin and the rest, and then that among the rest.
+        whole = entropy(sides, 1) + sides[:, 1] / totals * without_constant
+        on_diagonal = diagonal.sum(1) / sides[:, 1].clamp_min(1e-300)
+        sums += torch.stack([whole, without_constant, on_diagonal]).sum(1)
+        shares += torch.tensordot(1 / totals, power, 1)
+    names = ("entropy", "entropy_without_constant", "diagonal_share")
+    return dict(zip(names, (sums / len(matrices)).tolist(), strict=True)), shares / len(matrices)
+
+
+def _parts(matrices: Tensor) -> Sequence[Tensor]:
+    return matrices.split(max(1, _ELEMENTS_IN_CACHE // matrices[0].numel()))
 
 
 def by_logarithm(matrices: Tensor, order: Sequence[int]) -> Tensor:
     """Non-zero classes and inputs in the order g⁰, g¹, ..., where a product is a sum."""
-    places = list(order)
-    return matrices[places][:, places][:, :, places]
+    places = torch.tensor(order)
+    return matrices[places[:, None, None], places[:, None], places]
 
 
 def centred_singular_values(matrices: Tensor) -> Tensor:
     """[classes, p], after each row's and each column's mean is taken out."""
-    centred = matrices - matrices.mean(1, keepdim=True)
-    return torch.linalg.svdvals(centred - centred.mean(2, keepdim=True))
+
+    def of_part(part: Tensor) -> Tensor:
+        centred = part - part.mean(1, keepdim=True)
+        return torch.linalg.svdvals(centred.sub_(centred.mean(2, keepdim=True)))
+
+    return torch.cat(
+        map_over_threads(lambda some: torch.cat([*map(of_part, _parts(some))]), matrices)
+    )
 
 
 def energy_ranks(singular_values: Tensor, share: float) -> Tensor:

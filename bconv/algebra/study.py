@@ -138,17 +138,17 @@ def _measure(task: Task, matrices: Tensor, drawing: Drawing | None = None) -> Me
         images = {"transition": transition[:SHOWN_STATES, :SHOWN_STATES]}
     else:
         values = measures.centred_singular_values(matrices)
-        found = measures.fourier_measures(matrices)
+        found, power = measures.fourier_measures(matrices)
         for percent in (90, 99):
             ranks = measures.energy_ranks(values, percent / 100)
             found[f"rank{percent}"] = float(ranks.double().mean())
         relative = values / values[:, :1].clamp_min(1e-300)
         curves = {"singular_values": relative.mean(0).tolist()}
-        images = {"interaction": matrices[SHOWN_CLASS], "power": _mean_power(matrices)}
+        images = {"interaction": matrices[SHOWN_CLASS], "power": power}
         if task.name == "mul" and task.size > 2 and (order := logarithm_order(task.size)):
             ordered = measures.by_logarithm(matrices, order)
-            found |= {f"log_{k}": v for k, v in measures.fourier_measures(ordered).items()}
-            images["log_power"] = _mean_power(ordered)
+            by_logarithm, images["log_power"] = measures.fourier_measures(ordered)
+            found |= {f"log_{name}": value for name, value in by_logarithm.items()}
     if drawing is None:
         return Measures(**found)
     for name, curve in curves.items():
@@ -157,11 +157,6 @@ def _measure(task: Task, matrices: Tensor, drawing: Drawing | None = None) -> Me
         if name not in drawing.images:
             drawing.images[name] = [_rounded(row) for row in image.tolist()]
     return Measures(**found)
-
-
-def _mean_power(matrices: Tensor) -> Tensor:
-    power = measures.power_spectra(matrices)
-    return (power / power.sum((1, 2), keepdim=True).clamp_min(1e-300)).mean(0)
 
 
 def _rounded(values: Sequence[float]) -> list[float]:

@@ -11,12 +11,12 @@ from bconv.algebra.tasks import logarithm_order
 
 @pytest.mark.parametrize("p", [7, 12, 97])
 def test_addition_has_equal_power_along_the_diagonal(p):
-    found = measures.fourier_measures(make_task("add", p).true_interactions())
+    found, _ = measures.fourier_measures(make_task("add", p).true_interactions())
     assert list(found.values()) == pytest.approx([math.log(p), math.log(p - 1), 1])
 
 
 def test_a_constant_matrix_has_no_entropy():
-    assert set(measures.fourier_measures(torch.ones(2, 4, 4).double()).values()) == {0}
+    assert set(measures.fourier_measures(torch.ones(2, 4, 4).double())[0].values()) == {0}
 
 
 @pytest.mark.parametrize("p", [5, 13, 97])
@@ -54,3 +54,16 @@ def test_a_lazy_cycle_falls_behind():
     entropy = -(0.7 * math.log(0.7) + 0.3 * math.log(0.3))
     assert measures.entropy(transition, 0).tolist() == pytest.approx([entropy] * 50)
     assert measures.exact_horizon(measures.power_accuracies(transition)) == 2
+
+
+def test_measures_in_parts_follow_their_definitions(monkeypatch):
+    monkeypatch.setattr(measures, "_ELEMENTS_IN_CACHE", 80)
+    matrices = torch.randn(7, 6, 6).double() + 0.5
+    power = torch.fft.fft2(matrices).abs().square()
+    shares = power / power.sum((1, 2), keepdim=True)
+    found, mean_shares = measures.fourier_measures(matrices)
+    assert found["entropy"] == pytest.approx(-(shares * shares.log()).sum().item() / 7)
+    torch.testing.assert_close(mean_shares, shares.mean(0))
+    centring = torch.eye(6).double() - 1 / 6
+    expected = torch.linalg.svdvals(centring @ matrices @ centring)
+    torch.testing.assert_close(measures.centred_singular_values(matrices), expected)
