@@ -19,7 +19,9 @@ def distances(maze: Maze) -> NDArray[np.int16]:
         raise ValueError(f"{maze} has no cheese, so there is no path to it")
     # A border of walls spares the search its bounds checks.
     width = len(maze.walls) + 2
-    closed = np.pad(maze.walls, 1, constant_values=True).ravel().tolist()
+    bordered = np.ones((width, width), np.bool_)
+    bordered[1:-1, 1:-1] = maze.walls
+    closed = bordered.ravel().tolist()
     steps = [NO_PATH] * len(closed)
     start = (maze.cheese[0] + 1) * width + maze.cheese[1] + 1
     steps[start], closed[start] = 0, True
@@ -44,12 +46,11 @@ def solvable_distances(maze: Maze) -> NDArray[np.int16]:
 
 def shortest_path(maze: Maze) -> list[Cell]:
     """The cells from the mouse to the cheese, both included."""
-    guide = MazeGuide(lambda index: maze, 1)
-    path = [maze.mouse]
-    while path[-1] != maze.cheese:
-        guide.advance(guide.optimal_actions().argmax(axis=1), np.zeros(1, np.bool_))
-        row, column = guide.mice()[0].tolist()
-        path.append((row, column))
+    steps, path = solvable_distances(maze), [maze.mouse]
+    world, moves = range(len(steps)), MOVES[[LEFT, DOWN, UP, RIGHT]].tolist()
+    for left in reversed(range(steps[maze.mouse])):
+        around = ((path[-1][0] + down, path[-1][1] + right) for down, right in moves)
+        path.append(next(c for c in around if c[0] in world and c[1] in world and steps[c] == left))
     return path
 
 

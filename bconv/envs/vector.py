@@ -1,6 +1,7 @@
 """Batches of environments, on ProcGen where it has a wheel and on envpool elsewhere."""
 
 import contextlib
+import functools
 import io
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
@@ -110,11 +111,14 @@ class ProcgenEnvironments:
     def restore(self, states: Sequence[bytes]) -> None:
         if len(states) != self._games.num:
             raise ValueError(f"there are {self._games.num} games; got {len(states)} states")
-        # A state opens with ProcGen's format version and the game's name, behind its length.
-        header = self.states([0])[0][: 8 + len(self._games.options["env_name"])]
-        if not all(state.startswith(header) for state in states):
+        if not all(state.startswith(self._header) for state in states):
             raise ValueError("the states come from another game or another version of ProcGen")
         self._games.set_state(states)
+
+    @functools.cached_property
+    def _header(self) -> bytes:
+        """A state opens with ProcGen's format version and the game's name, behind its length."""
+        return self.states([0])[0][: 8 + len(self._games.options["env_name"])]
 
 
 class EnvpoolEnvironments:

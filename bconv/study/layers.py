@@ -69,15 +69,14 @@ def layer_outputs(
     """In the agent's order. Only two layers' outputs are in memory at a time."""
     for name in names:
         layer_named(agent, name)
-    x, left = _tensor(frames), set(names)
-    for name in (*trunk(agent), LOGITS, VALUE):
-        if not left:
-            return
-        y = run_layers(agent, [name], x)
-        x = x if name == LOGITS else y
-        if name in left:
-            left.remove(name)
-            yield name, y
+    x, chain, done = _tensor(frames), trunk(agent), 0
+    for end, name in enumerate(chain, start=1):
+        if name in names:
+            x, done = run_layers(agent, chain[done:end], x), end
+            yield name, x
+    if heads := [name for name in (LOGITS, VALUE) if name in names]:
+        x = run_layers(agent, chain[done:], x)
+        yield from ((name, run_layers(agent, [name], x)) for name in heads)
 
 
 def activations(agent: Impala, frames: Frames | Tensor, *names: str) -> dict[str, Tensor]:

@@ -23,6 +23,7 @@ FORMAT = FileFormat("bconv-probe", version=1, noun="probe")
 # scikit-learn's C, for centred features whose mean squared length is 1.
 INVERSE_PENALTY = 1000.0
 _LARGEST_GRAM = 4096
+_GRAM_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +139,11 @@ class _Regression:
         self.scale = float(x.sub_(self.mean).norm()) / len(x) ** 0.5 or 1.0
         self.x = self.coordinates = x.div_(self.scale)
         if len(x) < min(x.shape[1], _LARGEST_GRAM):
-            gram = x @ x.T
+            # Cholesky reads the lower triangle alone.
+            gram = x.new_zeros(len(x), len(x))
+            for start in range(0, len(x), _GRAM_ROWS):
+                end = start + _GRAM_ROWS
+                gram[start:end, :end] = x[start:end] @ x[:end].T
             gram.diagonal().add_(1e-9)
             self.coordinates = torch.linalg.cholesky(gram)
 

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from bconv.agents import Impala
 from bconv.envs.maze import Cell, Maze
-from bconv.envs.maze_engine import Frames
+from bconv.envs.maze_engine import Frames, render
 from bconv.envs.maze_paths import MOVES, NO_PATH, distances
 from bconv.evaluate import Episode, Policy
 from bconv.evaluate.walks import Logits, Position, Views, walk
 from bconv.records import Record
+from bconv.spectra import Spectrum
 from bconv.stats import Estimate, wilson_interval
 from bconv.study.ablation import MAZES_PER_BLOCK
 from bconv.study.eigenfilters import ProbeFilters
@@ -32,6 +33,8 @@ FILTER_COUNTS = (2, 16)
 STEP_LIMIT = 100
 # Neither the goal nor the cheese lies within this many steps of the way to the other.
 DETOUR = 2
+# Bounds the activations that are kept: about 0.3 MB for each position visited, in Bimpala.
+_MAZES_AT_ONCE = MAZES_PER_BLOCK // 2
 
 
 @dataclass(frozen=True)
@@ -79,21 +82,30 @@ def steer(
     """
     if not 1 <= count <= filters.importance.numel():
         raise ValueError(f"count must be 1 to {filters.importance.numel()}; got {count}")
-    chosen = filters.chosen(filters.pair() if count == 2 else filters.ranking()[:count])
-    assert chosen.directions is not None
-    write = gain * (
-        chosen.directions if turn is None else chosen.directions @ turn.to(filters.bias)
-    )
-    wanted = chosen.contributions(layer_input(agent, filters.layer, like))
+    chosen = filters.chosen(_numbers(filters, count))
+    wanted = chosen.contributions(layer_input(agent, filters.layer, like))[:, :, 0]
 
     def change(y: Tensor) -> Tensor:
         if len(y) != len(wanted):
             raise ValueError(f"the batch must be as long as `like`, {len(wanted)}; got {len(y)}")
-        difference = (wanted - chosen.contributions(seen[filters.layer]))[:, :, 0]
-        return y + torch.einsum("nk...,kc->nc...", difference, write)
+        present = chosen.contributions(seen[filters.layer])[:, :, 0]
+        return _edited(y, wanted - present, chosen, gain, turn)
 
     with record(agent, filters.layer, inputs=True) as seen, intervene(agent, filters.layer, change):
         yield
+
+
+def _numbers(filters: ProbeFilters, count: int) -> Tensor:
+    return filters.pair() if count == 2 else filters.ranking()[:count]
+
+
+def _edited(
+    y: Tensor, difference: Tensor, chosen: Spectrum, gain: float, turn: Tensor | None
+) -> Tensor:
+    """The layer's output, with each chosen filter's contribution changed by its `difference`."""
+    assert chosen.directions is not None
+    write = gain * (chosen.directions if turn is None else chosen.directions @ turn.to(y))
+    return y + (difference.movedim(1, -1) @ write).movedim(-1, 1)
 
 
 def choose_goal(maze: Maze, random: np.random.Generator) -> Cell | None:
@@ -168,11 +180,11 @@ class _Errands:
 
     def reach(self, conditions: Sequence) -> dict:
         episodes: dict[object, list[Episode]] = {condition: [] for condition in conditions}
-        for start in range(0, len(self.mazes), MAZES_PER_BLOCK):
-            block = slice(start, start + MAZES_PER_BLOCK)
-            views = self._views(block)
+        for start in range(0, len(self.mazes), _MAZES_AT_ONCE):
+            block = slice(start, start + _MAZES_AT_ONCE)
+            scenes = self._scenes(block, conditions)
             for condition, played in episodes.items():
-                logits: Logits = functools.partial(self._logits, condition, start, *views)
+                logits: Logits = functools.partial(scenes.logits, condition, self._rotation(start))
                 mazes, goals = self.mazes[block], self.goals[block]
                 played += walk(logits, mazes, self.chooser, start, goals, STEP_LIMIT)
         return {
@@ -181,32 +193,69 @@ class _Errands:
         }
 
     def fields(self, conditions: dict) -> tuple[list, int, Cell, list[Cell], dict]:
-        maze, goal, views = self.mazes[0], self.goals[0], self._views(slice(1))
+        maze, goal = self.mazes[0], self.goals[0]
+        scenes = self._scenes(slice(1), [*conditions.values()])
         cells = [cell for cell in maze.open_cells() if cell not in (goal, maze.cheese)]
         asked, fields = [Position(0, cell, False) for cell in cells], {}
         for name, condition in conditions.items():
-            chances = self._logits(condition, 0, *views, asked).softmax(1).nan_to_num()
+            chances = scenes.logits(condition, self._rotation(0), asked).softmax(1).nan_to_num()
             fields[name] = [tuple(move) for move in (chances.cpu().numpy() @ MOVES).tolist()]
-        frame = views[0]([Position(0, maze.mouse, False)])[0]
+        frame = render([maze.edit(faces_right=False)])[0]
         return frame.tolist(), len(maze.walls), goal, cells, fields
 
-    def _views(self, block: slice) -> tuple[Views, Views]:
-        """Of the mazes as they are, and with the cheese at the goal."""
-        pairs = zip(self.mazes[block], self.goals[block], strict=True)
-        return Views(self.mazes[block]), Views([maze.edit(cheese=goal) for maze, goal in pairs])
-
-    @torch.no_grad()
-    def _logits(
-        self, condition: object, start: int, real: Views, wished: Views, asked: Sequence[Position]
-    ) -> Tensor:
-        if not isinstance(condition, _Edit):
-            frames = (real if condition == "unedited" else wished)(asked)
-            return run_layers(self.agent, [*trunk(self.agent), LOGITS], frames)
-        turn = self._rotation(start) if condition.random else None
-        with steer(self.agent, self.filters, wished(asked), condition.count, condition.gain, turn):
-            return self.agent(real(asked).to(self.filters.bias.device))[0]
+    def _scenes(self, block: slice, conditions: Sequence) -> "_Scenes":
+        counts = {condition.count for condition in conditions if isinstance(condition, _Edit)}
+        return _Scenes(self.agent, self.filters, self.mazes[block], self.goals[block], counts)
 
     def _rotation(self, start: int) -> Tensor:
-        generator = torch.Generator().manual_seed(derived_seed(self.chooser.seed, start))
-        channels = len(self.filters.weights)
+        seed = derived_seed(self.chooser.seed, start - start % MAZES_PER_BLOCK)
+        generator, channels = torch.Generator().manual_seed(seed), len(self.filters.weights)
         return torch.nn.init.orthogonal_(torch.empty(channels, channels), generator=generator)
+
+
+class _Scenes:
+    """What `steer` would give, with everything up to the edit computed once for all conditions."""
+
+    def __init__(
+        self,
+        agent: Impala,
+        filters: ProbeFilters,
+        mazes: Sequence[Maze],
+        goals: Sequence[Cell],
+        counts: set[int],
+    ) -> None:
+        self.agent, self.layer, names = agent, filters.layer, [*trunk(agent), LOGITS]
+        self.later = names[names.index(filters.layer) + 1 :]
+        numbers = {count: _numbers(filters, count) for count in counts}
+        self.chosen = {count: filters.chosen(each) for count, each in numbers.items()}
+        union = torch.cat([*numbers.values()]).unique()
+        self.rows = {count: torch.searchsorted(union, each) for count, each in numbers.items()}
+        self.spectrum = filters.chosen(union)
+        moved = [maze.edit(cheese=goal) for maze, goal in zip(mazes, goals, strict=True)]
+        self.real, self.wished = Views(mazes, self._see_real), Views(moved, self._see_wished)
+        self.moved_cheese = Views(moved, functools.partial(run_layers, agent, names))
+
+    @torch.no_grad()
+    def logits(self, condition: object, rotation: Tensor, asked: Sequence[Position]) -> Tensor:
+        if condition == "moved cheese":
+            return self.moved_cheese(asked)
+        seen = self.real(asked).movedim(-1, 1)
+        present, y = seen.tensor_split([len(self.spectrum)], 1)
+        if isinstance(condition, _Edit):
+            difference = (self.wished(asked).movedim(-1, 1) - present)[
+                :, self.rows[condition.count]
+            ]
+            turn = rotation if condition.random else None
+            y = _edited(y, difference, self.chosen[condition.count], condition.gain, turn)
+        return run_layers(self.agent, self.later, y)
+
+    def _see_wished(self, frames: Tensor) -> Tensor:
+        """The filters' contributions, channels last."""
+        x = layer_input(self.agent, self.layer, frames)
+        return self.spectrum.contributions(x)[:, :, 0].movedim(1, -1)
+
+    def _see_real(self, frames: Tensor) -> Tensor:
+        """The same, and then the layer's output."""
+        x = layer_input(self.agent, self.layer, frames)
+        parts = self.spectrum.contributions(x)[:, :, 0], run_layers(self.agent, [self.layer], x)
+        return torch.cat([part.movedim(1, -1) for part in parts], -1)

@@ -15,7 +15,7 @@ F = torch.nn.functional
 @pytest.mark.parametrize(("direct", "chunked"), [(True, False), (False, False), (False, True)])
 def test_convolutions(cpu_kernels, monkeypatch, direct, chunked):
     def first_of_kind(task):
-        plans = plan.candidate_plans(task)
+        plans = list(plan.candidate_plans(task))
         return next(p for p in plans if (p.direct, p.chunk.rows > 0) == (direct, chunked))
 
     monkeypatch.setattr(conv, "choose_plan", first_of_kind)

@@ -11,7 +11,7 @@ from bconv import _cpu
 from bconv.ops.call import Gradients
 from bconv.ops.conv import ConvCall
 from bconv.ops.cpu import native
-from bconv.ops.cpu.plan import choose_plan, expected_gain
+from bconv.ops.cpu.plan import choose_plan, expected_gain, has_plan
 from bconv.ops.cpu.shapes import LARGEST_TILE, AxisShape, ConvShape, Plan, Task
 from bconv.ops.gate import gate_gradients
 
@@ -20,7 +20,8 @@ _BFLOAT16_SPEEDUP = 8 if _cpu.HAS_MATRIX_UNIT else 1.6 if _cpu.HAS_BFLOAT16_DOT 
 
 
 def covers(call: ConvCall) -> bool:
-    return call.may_use_kernels() and _gain(call, training=True) > 0
+    tasks = tasks_of(call, training=True) if call.may_use_kernels() else ()
+    return bool(tasks) and all(map(has_plan, tasks))
 
 
 def pays_off(call: ConvCall, training: bool) -> bool:
@@ -29,7 +30,7 @@ def pays_off(call: ConvCall, training: bool) -> bool:
     if max(outputs, inputs) <= 2 and rows * columns <= 49 and call.x.dtype == torch.float32:
         return False
     rival = _BFLOAT16_SPEEDUP if call.x.dtype == torch.bfloat16 else 1
-    return _gain(call, training) > rival
+    return expected_gain(tasks_of(call, training), call.groups) > rival
 
 
 def forward(call: ConvCall, out: Tensor, kept: Tensor | None) -> None:
@@ -202,11 +203,6 @@ def _tasks(
 def _instruction_set(call: ConvCall) -> str:
     outputs, inputs, _, _ = call.weight_u.shape
     return native.instruction_set(max(inputs, outputs // call.groups))
-
-
-def _gain(call: ConvCall, training: bool) -> float:
-    tasks = tasks_of(call, training)
-    return expected_gain(tasks, call.groups) if tasks else 0
 
 
 def _plan(call: ConvCall, backward: bool, training: bool) -> Plan:

@@ -1,6 +1,7 @@
 """Chooses the algorithm, tiles and schedule of a pass, within a fixed budget of memory."""
 
 import functools
+from collections.abc import Iterator
 
 from bconv.ops.cpu import direct, spectral
 from bconv.ops.cpu.cost import cost
@@ -13,21 +14,24 @@ def choose_plan(task: Task) -> Plan | None:
     return min(candidate_plans(task), key=functools.partial(cost, task), default=None)
 
 
-def candidate_plans(task: Task) -> list[Plan]:
-    return [
+@functools.lru_cache(maxsize=4096)
+def has_plan(task: Task) -> bool:
+    return any(candidate_plans(task))
+
+
+def candidate_plans(task: Task) -> Iterator[Plan]:
+    return (
         plan
         for algorithm in (direct, spectral)
         for plan in dict.fromkeys(algorithm.plans(task))
         if algorithm.workspace_bytes(task, plan) <= WORKSPACE_BYTES
-    ]
+    )
 
 
 @functools.lru_cache(maxsize=4096)
 def expected_gain(tasks: tuple[Task, ...], groups: int) -> float:
-    """Over PyTorch in float32, or 0 if some pass has no plan."""
+    """Over PyTorch in float32, for passes that all have a plan."""
     plans = [choose_plan(task) for task in tasks]
-    if None in plans:
-        return 0
     # PyTorch takes all groups in one call, as it would a larger batch.
     whole = [
         task._replace(shape=task.shape._replace(batch=task.shape.batch * groups)) for task in tasks
