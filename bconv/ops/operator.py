@@ -174,7 +174,9 @@ class Operator:
             part = call._replace(x=call.x[rows])
             kernels = self._choose(part)
             _, kept = _run_forward(kernels, part, keep=True)
-            part_outs = [None if grad_x is None else grad_x[rows], *shares]
+            # Kernels may give a tensor other memory, which a view of all of it would not pass on.
+            whole = grad_x is None or samples >= len(grad)
+            part_outs = [grad_x if whole else grad_x[rows], *shares]  # type: ignore[index]
             kernels.backward(part, grad[rows], kept, part_outs)
             for total, share in zip(totals, shares, strict=True):
                 if total is not None and share is not None:

@@ -53,7 +53,7 @@ class Direct:
         if grad_x is not None:
             self.input_gradient(grad, gated, weights, grad_x)
         if any_wanted(grad_weights):
-            sum_weight_partials(self.weight_partials(gated, x), grad_weights, p.groups)
+            sum_weight_partials([self.weight_partials(gated, x)], grad_weights, p.groups)
 
     def input_gradient(
         self,
@@ -68,12 +68,10 @@ class Direct:
         epilogue = Epilogue(grad_x, grad if p.residual else None)
         convolve(gated, packed, p.window.transposed(), epilogue, self.tile, p.tf32, flags)
 
-    def weight_partials(
-        self, gated: Tensor, x: Tensor, flags: Tensor | None = None, spare: int = 0
-    ) -> Tensor:
+    def weight_partials(self, gated: Tensor, x: Tensor, flags: Tensor | None = None) -> Tensor:
         p = self.problem
         return weight_gradient_partials(
-            stage(x, p.tf32, flags), gated, p.window, p.groups, self.tile, p.tf32, flags, spare
+            stage(x, p.tf32, flags), gated, p.window, p.groups, self.tile, p.tf32, flags
         )
 
 

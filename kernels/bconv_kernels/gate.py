@@ -2,9 +2,9 @@
 
 `finish` is the epilogue of every algorithm, applied to sums that are still in registers.
 
-The gated gradient, g·v for u and g·u for v, is written once, channels last, in the order
-(group, branch, channel). Forming it on loading would read three tiles for two at each of K² taps,
-and would send them through registers rather than straight to shared memory.
+For the direct kernels, the gated gradient, g·v for u and g·u for v, is written once, channels last,
+in the order (group, branch, channel). Forming it on loading would read three tiles for two at each
+of K² taps, and would send them through registers rather than straight to shared memory.
 """
 
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ from .launch import cdiv, contiguous, launch, split_run
 from .precision import narrow
 from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_partials
+from .standby import any_flagged
 
 # The other two activations are numbered by the branches they take.
 IDENTITY = tl.constexpr(0)
@@ -161,12 +162,40 @@ def apply_epilogue(sums: Tensor, epilogue: Epilogue, groups: int = 1) -> None:
     )
 
 
+@triton.jit
+def load_gated(
+    grad: View,
+    branches: View,
+    n: tl.tensor,
+    c: tl.tensor,
+    h: tl.tensor,
+    w: tl.tensor,
+    live: tl.tensor,
+    CHANNELS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> tl.tuple:
+    """The float32 gradient of each branch's sums."""
+    g = tl.load(address(grad, n, c, h, w), live, other=0).to(tl.float32)
+    if ACTIVATION == IDENTITY:
+        gated = (g,)
+    else:
+        saved = address(branches, n, c, h, w)
+        u = tl.load(saved, live, other=0).to(tl.float32)
+        if ACTIVATION == RELU:
+            gated = (tl.where(u <= 0, 0.0, g),)
+        else:
+            v = tl.load(saved + CHANNELS * branches.channel, live, other=0).to(tl.float32)
+            gated = g * v, g * u  # type: ignore[assignment]
+    return gated
+
+
 @triton.jit(do_not_specialize=["pixels", "run"])
 def _gate_gradient_kernel(
     grad: View,
     branches: View,
     gated: View,
     bias_partials: tl.tensor | None,
+    flags: tl.tensor | None,
     pixels: tl.tensor,
     run: tl.tensor,
     size: Size,
@@ -184,24 +213,24 @@ def _gate_gradient_kernel(
     DTYPE: tl.constexpr = gated.data.dtype.element_ty
     total_u = tl.full((BLOCK_C, BLOCK_P), 0, tl.float32)
     total_v = total_u
-    for start in range(split * run, tl.minimum(split * run + run, pixels), BLOCK_P):
+    end = tl.minimum(split * run + run, pixels)
+    if flags is not None and bias_partials is None:
+        end = tl.where(any_flagged(flags, pixels // size.height // size.width), end, 0)
+    for start in range(split * run, end, BLOCK_P):
         pixel = start + tl.arange(0, BLOCK_P).to(INDEX)[None, :]
         n, h, w = unravel(pixel, size.height, size.width)
         live = (c < CHANNELS) & (pixel < pixels)
-        g = tl.load(address(grad, n, c, h, w), live, other=0).to(tl.float32)
-        saved = address(branches, n, c, h, w)
-        u = tl.load(saved, live, other=0).to(tl.float32)
+        stored = live
+        if flags is not None:
+            stored &= tl.load(flags + n, pixel < pixels, other=0) != 0
+        loaded = stored if bias_partials is None else live
+        values = load_gated(grad, branches, n, c, h, w, loaded, CHANNELS, ACTIVATION)
         target = address(gated, n, stacked_c, h, w)
+        tl.store(target, narrow(values[0], DTYPE, TF32), stored)
+        total_u += values[0]
         if ACTIVATION == GATE:
-            v = tl.load(saved + CHANNELS * branches.channel, live, other=0).to(tl.float32)
-            grad_u = g * v
-            grad_v = g * u
-            tl.store(target + GROUP * gated.channel, narrow(grad_v, DTYPE, TF32), live)
-            total_v += grad_v
-        else:
-            grad_u = tl.where(u <= 0, 0.0, g)
-        tl.store(target, narrow(grad_u, DTYPE, TF32), live)
-        total_u += grad_u
+            tl.store(target + GROUP * gated.channel, narrow(values[1], DTYPE, TF32), stored)
+            total_v += values[1]
     if bias_partials is not None:
         partial = bias_partials + split * (ACTIVATION * CHANNELS) + channel
         tl.store(partial, tl.sum(total_u, 1), channel < CHANNELS)
@@ -210,24 +239,34 @@ def _gate_gradient_kernel(
 
 
 def gate_gradient(
-    problem: Problem, grad: Tensor, branches: Tensor, grad_biases: PerBranch
+    problem: Problem,
+    grad: Tensor,
+    branches: Tensor,
+    grad_biases: PerBranch,
+    flags: Tensor | None = None,
 ) -> Tensor:
-    """Return the gradient of the sums, rounded for tl.dot, and write that of the biases."""
+    """Return the gradient of the sums, rounded for tl.dot, and write that of the biases.
+
+    With `flags`, only the flagged samples of the former are written.
+    """
     channels, pixels = problem.out_channels, pixel_count(grad)
     gated = torch.empty_like(branches, dtype=problem.dtype, memory_format=torch.channels_last)
     block_c, block_p = elementwise_blocks(channels)
     # Without a sum to keep, more and shorter programs hide more latency.
     run, partials = block_p, None
-    if any_wanted(grad_biases):
+    if flags is not None or any_wanted(grad_biases):
         run = split_run(pixels, block_p, cdiv(channels, block_c), least_steps=1)
+    if any_wanted(grad_biases):
         partials = grad.new_empty(cdiv(pixels, run), branches.shape[1], dtype=torch.float32)
     launch(
         _gate_gradient_kernel,
         cdiv(channels, block_c) * cdiv(pixels, run),
+        idle_tensors=None if flags is None else [flags] if partials is None else [grad, branches],
         grad=view(grad),
         branches=view(branches),
         gated=view(gated),
         bias_partials=partials,
+        flags=flags,
         pixels=pixels,
         run=run,
         size=size_of(grad),
@@ -239,5 +278,5 @@ def gate_gradient(
         BLOCK_P=block_p,
     )
     if partials is not None:
-        sum_partials(partials, grad_biases)
+        sum_partials([partials], grad_biases)
     return gated

@@ -10,7 +10,8 @@ branches: each patch is loaded once. Through a transposed window, the first prod
 input's gradient.
 
 Programs that read the same pixels have adjacent numbers, so they meet in the L2 cache. With
-`flags`, either kernel serves the flagged samples alone.
+`flags`, either kernel serves the flagged samples alone. With `planes`, the batch is that many
+problems, each with weights of its own.
 """
 
 from typing import NamedTuple
@@ -27,7 +28,6 @@ from .indexing import (
     Window,
     block_indices,
     dense,
-    keep_flagged,
     load_patches,
     pixel_count,
     size_of,
@@ -35,6 +35,7 @@ from .indexing import (
 )
 from .launch import Dots, block_for, cdiv, launch, split_run
 from .precision import dot, on_tensor_cores
+from .standby import any_flagged, keep_flagged, my_blocks, programs_for
 
 
 class Tile(NamedTuple):
@@ -64,13 +65,15 @@ def _step(source: Tensor, tf32: bool) -> int:
     return 128 // source.element_size() if on_tensor_cores(source.dtype, tf32) else 16
 
 
-@triton.jit(do_not_specialize=["pixels"])
+@triton.jit(do_not_specialize=["pixels", "blocks"])
 def _convolve_kernel(
     source: Dense,
     packed: tl.tensor,
     outputs: Outputs,
     flags: tl.tensor | None,
     pixels: tl.tensor,
+    blocks: int,
+    planes: int,
     size: Size,
     WINDOW: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -84,37 +87,38 @@ def _convolve_kernel(
 ) -> None:
     DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * CHANNELS
     SUMS: tl.constexpr = 2 if ACTIVATION == GATE else 1
-    program = tl.program_id(0).to(INDEX)
-    column, rest = block_indices(program, COLUMNS, BLOCK_COLUMNS)
-    group = rest % source.groups
-    pixel = rest // source.groups * BLOCK_P + tl.arange(0, BLOCK_P)
-    n, h, w = unravel(pixel, size.height, size.width)
-    live, wanted = keep_flagged(flags, n, pixel < pixels)
-    if wanted:
-        weights = packed + (group * COLUMNS + column[None, :]) * DEPTH
-        sums = tl.full((BLOCK_P, BLOCK_COLUMNS), 0, tl.float32)
-        for start in range(0, DEPTH, BLOCK_K):
-            k = start + tl.arange(0, BLOCK_K).to(INDEX)
-            patches = load_patches(
-                *(source, group, n[:, None], h[:, None], w[:, None], live[:, None], k[None, :]),
-                WINDOW,
-                CHANNELS,
-            )
-            inside = (k < DEPTH)[:, None] & (column < COLUMNS)[None, :]
-            sums = dot(patches, tl.load(weights + k[:, None], inside, other=0), sums, TF32)
+    first, end, step = my_blocks(flags, pixels // size.height // size.width, blocks)
+    for turn in range(first, end, step):
+        program = tl.cast(turn, INDEX)
+        column, rest = block_indices(program, COLUMNS, BLOCK_COLUMNS)
+        group, block = rest % source.groups, rest // source.groups
+        plane = 0 if planes == 1 else block // tl.cdiv(pixels, BLOCK_P)
+        pixel = (block - plane * tl.cdiv(pixels, BLOCK_P)) * BLOCK_P + tl.arange(0, BLOCK_P)
+        n, h, w = unravel(plane * pixels + pixel, size.height, size.width)
+        live, wanted = keep_flagged(flags, n, pixel < pixels)
+        if wanted:
+            weights = packed + ((plane * source.groups + group) * COLUMNS + column[None, :]) * DEPTH
+            sums = tl.full((BLOCK_P, BLOCK_COLUMNS), 0, tl.float32)
+            for start in range(0, DEPTH, BLOCK_K):
+                k = start + tl.arange(0, BLOCK_K).to(INDEX)
+                place = n[:, None], h[:, None], w[:, None], live[:, None], k[None, :]
+                patches = load_patches(source, group, *place, WINDOW, CHANNELS)
+                inside = (k < DEPTH)[:, None] & (column < COLUMNS)[None, :]
+                sums = dot(patches, tl.load(weights + k[:, None], inside, other=0), sums, TF32)
 
-        if ACTIVATION == GATE:
-            u, v = tl.split(tl.reshape(sums, (BLOCK_P, BLOCK_COLUMNS // 2, 2)))
-        else:
-            u, v = sums, sums
-        GROUP: tl.constexpr = COLUMNS // SUMS
-        c = block_indices(program, GROUP, BLOCK_COLUMNS // SUMS)[0][:, None]
-        finish(
-            *(outputs, tl.trans(u), tl.trans(v)),
-            *(n[None, :], group * GROUP + c, h[None, :], w[None, :], live[None, :] & (c < GROUP)),
-            source.groups * GROUP,
-            ACTIVATION,
-        )
+            if ACTIVATION == GATE:
+                u, v = tl.split(tl.reshape(sums, (BLOCK_P, BLOCK_COLUMNS // 2, 2)))
+            else:
+                u, v = sums, sums
+            GROUP: tl.constexpr = COLUMNS // SUMS
+            c = block_indices(program, GROUP, BLOCK_COLUMNS // SUMS)[0][:, None]
+            stored = live[None, :] & (c < GROUP)
+            finish(
+                *(outputs, tl.trans(u), tl.trans(v)),
+                *(n[None, :], group * GROUP + c, h[None, :], w[None, :], stored),
+                source.groups * GROUP,
+                ACTIVATION,
+            )
 
 
 def convolve(
@@ -125,17 +129,18 @@ def convolve(
     tile: Tile,
     tf32: bool,
     flags: Tensor | None = None,
+    planes: int = 1,
 ) -> None:
-    """Convolve a staged source with packed weights [groups, columns, depth]."""
-    groups, columns, depth = packed.shape
-    pixels = pixel_count(epilogue.out)
+    """Convolve a staged source with packed weights [planes·groups, columns, depth]."""
+    groups, (columns, depth) = len(packed) // planes, packed.shape[1:]
+    pixels = pixel_count(epilogue.out) // planes
     block_columns = _fit(columns, 16, tile.columns)
     block_k = _fit(depth, 16, _step(source, tf32))
-    programs = cdiv(pixels, tile.rows) * groups * cdiv(columns, block_columns)
-    steps = programs * cdiv(depth, block_k)
+    blocks = cdiv(pixels, tile.rows) * len(packed) * cdiv(columns, block_columns)
+    steps = blocks * cdiv(depth, block_k)
     launch(
         _convolve_kernel,
-        programs,
+        programs_for(blocks, flags),
         dots=Dots(steps, tile.rows, block_k, block_columns, source.dtype, tf32),
         idle_tensors=None if flags is None else [flags],
         source=dense(source, groups),
@@ -143,6 +148,8 @@ def convolve(
         outputs=epilogue.outputs(),
         flags=flags,
         pixels=pixels,
+        blocks=blocks,
+        planes=planes,
         size=size_of(epilogue.out),
         WINDOW=window,
         CHANNELS=source.shape[1] // groups,
@@ -193,6 +200,7 @@ def _weight_gradient_kernel(
     flags: tl.tensor | None,
     pixels: tl.tensor,
     run: tl.tensor,
+    planes: int,
     WINDOW: tl.constexpr,
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -205,13 +213,14 @@ def _weight_gradient_kernel(
     DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * CHANNELS
     k, rest = block_indices(tl.program_id(0).to(INDEX), DEPTH, BLOCK_K)
     column, matrix = block_indices(rest, COLUMNS, BLOCK_COLUMNS)
-    first = matrix // source.groups * run
-    last = tl.minimum(first + run, pixels)
+    top = matrix // source.groups % planes * pixels
+    first = top + matrix // source.groups // planes * run
+    last = tl.minimum(first + run, top + pixels)
     operands = (source, gated, matrix % source.groups, k, column)
     sums = tl.full((BLOCK_K, BLOCK_COLUMNS), 0, tl.float32)
     if flags is None:
         sums = _add_pixels(sums, first, last, *operands, WINDOW, CHANNELS, COLUMNS, TF32, BLOCK_P)
-    else:
+    elif any_flagged(flags, pixels // gated.height // gated.width):
         area = gated.height * gated.width
         for n in range(first // area, (last - 1) // area + 1):
             if tl.load(flags + n) != 0:
@@ -232,31 +241,32 @@ def weight_gradient_partials(
     tile: Tile,
     tf32: bool,
     flags: Tensor | None = None,
-    spare: int = 0,
+    planes: int = 1,
 ) -> Tensor:
-    """Return float32 [splits + spare, groups, columns, depth]; the spare ones are not written."""
+    """Return float32 [splits, planes·groups, columns, depth]."""
     channels, columns = source.shape[1] // groups, gated.shape[1] // groups
-    depth, pixels = window.height * window.width * channels, pixel_count(gated)
+    depth, pixels = window.height * window.width * channels, pixel_count(gated) // planes
     block_k = _fit(depth, block_for(depth, 16, 64), tile.rows)
     block_columns = _fit(columns, 16, tile.columns)
     block_p = _step(source, tf32)
-    blocks = groups * cdiv(depth, block_k) * cdiv(columns, block_columns)
+    matrices = planes * groups
+    blocks = matrices * cdiv(depth, block_k) * cdiv(columns, block_columns)
     run = split_run(pixels, block_p, blocks, least_steps=8)
     splits = cdiv(pixels, run)
-    partials = source.new_empty(splits + spare, groups, columns, depth, dtype=torch.float32)
-    written = partials[:splits]
+    partials = source.new_empty(splits, matrices, columns, depth, dtype=torch.float32)
     steps = blocks * cdiv(pixels, block_p)
     launch(
         _weight_gradient_kernel,
         splits * blocks,
         dots=Dots(steps, block_k, block_p, block_columns, source.dtype, tf32),
-        idle_tensors=None if flags is None else [flags, written],
+        idle_tensors=None if flags is None else [flags, partials],
         source=dense(source, groups),
         gated=dense(gated, groups),
-        partials=written,
+        partials=partials,
         flags=flags,
         pixels=pixels,
         run=run,
+        planes=planes,
         WINDOW=window,
         CHANNELS=channels,
         COLUMNS=columns,

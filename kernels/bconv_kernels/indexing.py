@@ -185,15 +185,3 @@ def load_patches(
     else:
         live &= in_depth
     return tl.load(source.data + offset, live, other=0)
-
-
-@triton.jit
-def keep_flagged(
-    flags: tl.tensor | None, n: tl.tensor, live: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Narrow `live` to the flagged samples, if there are flags, and say if any is left."""
-    wanted = True
-    if flags is not None:
-        live &= tl.load(flags + n, live, other=0) != 0
-        wanted = tl.max(live.to(tl.int32)) != 0
-    return live, wanted

@@ -95,18 +95,21 @@ def launch(
 
 
 def call_torch(
-    function: Callable[..., Tensor], *inputs: Tensor, like: Tensor, dots: Dots | None = None
-) -> Tensor:
-    """`function(*inputs)`, on record as one launch. The result is laid out as `like`, a new one."""
-    arguments = {"function": function, "inputs": inputs, "like": like}
-    note_launches([Launch("torch", None, 0, arguments, dots, False, [*inputs, like])])
-    return like if like.is_meta else like.copy_(function(*inputs))
+    function: Callable[..., Tensor], *inputs: Tensor, out: Tensor, dots: Dots | None = None
+) -> None:
+    """Put `function(*inputs)` in `out`, on record as one launch. A replay avoids the copy."""
+    arguments = {"function": function, "inputs": inputs, "out": out}
+    note_launches([Launch("torch", None, 0, arguments, dots, False, [*inputs, out])])
+    if not out.is_meta:
+        with torch.no_grad():
+            out.copy_(function(*inputs))
 
 
 def contiguous(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous():
         return tensor
-    return call_torch(Tensor.contiguous, tensor, like=tensor.new_empty(tensor.shape))
+    call_torch(Tensor.contiguous, tensor, out=(out := tensor.new_empty(tensor.shape)))
+    return out
 
 
 def note_launches(launches: Iterable[Launch]) -> None:

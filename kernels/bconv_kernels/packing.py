@@ -19,7 +19,6 @@ from .indexing import (
     address,
     block_indices,
     elementwise_blocks,
-    keep_flagged,
     pixel_count,
     size_of,
     strided_offset,
@@ -28,6 +27,7 @@ from .indexing import (
 )
 from .launch import block_for, cdiv, launch
 from .precision import narrow
+from .standby import keep_flagged, my_blocks, programs_for
 
 # Orders of the axes g(roup), b(ranch), o(ut channel), i(n channel), h and w: group, columns, depth.
 # A tensor core leaves two adjacent columns in one thread, so interleaved branches gate for free.
@@ -125,12 +125,13 @@ def pack_weights(
     return packed
 
 
-@triton.jit(do_not_specialize=["pixels"])
+@triton.jit(do_not_specialize=["pixels", "blocks"])
 def _stage_kernel(
     source: View,
     staged: View,
     flags: tl.tensor | None,
     pixels: tl.tensor,
+    blocks: int,
     size: Size,
     CHANNELS: tl.constexpr,
     TF32: tl.constexpr,
@@ -138,15 +139,17 @@ def _stage_kernel(
     BLOCK_P: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    c, block = block_indices(tl.program_id(0).to(INDEX), CHANNELS, BLOCK_C)
-    c = c[:, None]
-    pixel = block * BLOCK_P + tl.arange(0, BLOCK_P)[None, :]
-    n, h, w = unravel(pixel, size.height, size.width)
-    live, wanted = keep_flagged(flags, n, pixel < pixels)
-    if wanted:
-        inside = live & (c < CHANNELS)
-        value = tl.load(address(source, n, c, h, w), inside)
-        tl.store(address(staged, n, c, h, w), narrow(value, value.dtype, TF32), inside)
+    first, end, step = my_blocks(flags, pixels // size.height // size.width, blocks)
+    for program in range(first, end, step):
+        c, block = block_indices(tl.cast(program, INDEX), CHANNELS, BLOCK_C)
+        c = c[:, None]
+        pixel = block * BLOCK_P + tl.arange(0, BLOCK_P)[None, :]
+        n, h, w = unravel(pixel, size.height, size.width)
+        live, wanted = keep_flagged(flags, n, pixel < pixels)
+        if wanted:
+            inside = live & (c < CHANNELS)
+            value = tl.load(address(source, n, c, h, w), inside)
+            tl.store(address(staged, n, c, h, w), narrow(value, value.dtype, TF32), inside)
 
 
 def stage(x: Tensor, tf32: bool, flags: Tensor | None = None) -> Tensor:
@@ -155,14 +158,16 @@ def stage(x: Tensor, tf32: bool, flags: Tensor | None = None) -> Tensor:
         return x
     staged = torch.empty_like(x, memory_format=torch.channels_last)
     block_c, block_p = elementwise_blocks(x.shape[1], elements=4096)
+    blocks = cdiv(x.shape[1], block_c) * cdiv(pixel_count(x), block_p)
     launch(
         _stage_kernel,
-        cdiv(x.shape[1], block_c) * cdiv(pixel_count(x), block_p),
+        programs_for(blocks, flags),
         idle_tensors=None if flags is None else [flags],
         source=view(x),
         staged=view(staged),
         flags=flags,
         pixels=pixel_count(x),
+        blocks=blocks,
         size=size_of(x),
         CHANNELS=x.shape[1],
         TF32=tf32,

@@ -139,12 +139,18 @@ def _kernel_step(launch: Launch, arguments: dict[str, Any]) -> Callable[[], None
     return functools.partial(run, *(arguments[name] for name in launch.kernel.arg_names))
 
 
-def _call_torch(function: Callable[..., Tensor], inputs: Sequence[_Part], like: _Part) -> None:
-    result = function(*(part.view() for part in inputs))
-    axes = zip(like.shape, like.strides, result.stride(), strict=True)
+def _call_torch(function: Callable[..., Tensor], inputs: Sequence[_Part], out: _Part) -> None:
+    """The result's memory takes the place of a temporary, or of a given tensor that has its own."""
+    result, given = function(*(part.view() for part in inputs)), out.block.tensor
+    axes = zip(out.shape, out.strides, result.stride(), strict=True)
     if any(size > 1 and wanted != stride for size, wanted, stride in axes):
-        result = result.new_empty_strided(like.shape, like.strides).copy_(result)
-    like.block.tensor = result
+        result = result.new_empty_strided(out.shape, out.strides).copy_(result)
+    if given is None:
+        out.block.tensor = result
+    elif given._base is None and given.untyped_storage().nbytes() == result.nbytes:
+        given.set_(result.untyped_storage(), result.storage_offset(), given.shape, given.stride())
+    else:
+        out.view().copy_(result)
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

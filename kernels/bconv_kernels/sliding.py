@@ -1,20 +1,24 @@
-"""A K×1 convolution at stride 1 that loads each input row once.
+"""A K×1 convolution at stride 1, with weights for each plane n, that loads each input row once.
 
-    out[n, (g, o), h, w] = Σ_t Σ_c packed[g, o, (t, c)] · source[n, (g, c), h − padding + t, w]
+    out[n, (g, o), h, w] = Σ_t Σ_c packed[(n, g), o, (t, c)] · source[n, (g, c), h − padding + t, w]
 
 Both tensors are channels-last. The implicit product loads every input K times from the L2 cache,
 which limits it when there are few channels. Here a program keeps one group's weights in shared
-memory and walks down 64 lines (n, w) at once. Its sums are K slots side by side, one for each
+memory and walks down 64 lines w at once. Its sums are K slots side by side, one for each
 output row that is still open. One wide product adds an input row to them all; the first is then
 complete, and the others move up, from register to register.
+
+The weights' gradient multiplies two rows of the output's gradient with the K + 1 input rows that
+they saw, so it fills all eight slots at K = 7, and loads each input four times rather than seven.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .indexing import Dense, Window, dense
-from .launch import Dots, block_for, cdiv, launch
+from .launch import PROGRAMS_TO_FILL_GPU, Dots, block_for, cdiv, launch
 from .precision import dot, narrow
 
 # Eight slots of 32 columns are the widest wgmma, and half of a thread's registers.
@@ -27,6 +31,11 @@ def can_slide(window: Window, channels: int) -> bool:
     """Whether `slide` takes this window and its transpose, at `channels` in a group."""
     plain = window.width == window.stride_h == window.dilation_h == 1
     return plain and window.padding_h < window.height <= MOST_TAPS and channels <= MOST_CHANNELS
+
+
+def _rows(tensor: Tensor, groups: int) -> Dense:
+    """Without the width, which follows the batch, so that a new batch compiles nothing."""
+    return dense(tensor, groups)._replace(width=0)
 
 
 @triton.jit
@@ -83,19 +92,23 @@ def _slide_kernel(
     program = tl.program_id(0).to(INDEX)
     first_column = program % BLOCKS * BLOCK_COLUMNS
     group = program // BLOCKS % source.groups
-    line = program // BLOCKS // source.groups * BLOCK_LINES + tl.arange(0, BLOCK_LINES)[:, None]
+    block, per_plane = program // BLOCKS // source.groups, tl.cdiv(lines, BLOCK_LINES)
+    n, line = (
+        block // per_plane,
+        block % per_plane * BLOCK_LINES + tl.arange(0, BLOCK_LINES)[:, None],
+    )
     c = tl.arange(0, BLOCK_C)
 
     wide = tl.arange(0, SLOTS * BLOCK_COLUMNS)[None, :]
     slot, slot_column = wide // BLOCK_COLUMNS, first_column + wide % BLOCK_COLUMNS
     tap = slot if TRANSPOSED else TAPS - 1 - slot
-    offset = ((group * COLUMNS + slot_column) * TAPS + tap) * CHANNELS + c[:, None]
+    matrix = n * source.groups + group
+    offset = ((matrix * COLUMNS + slot_column) * TAPS + tap) * CHANNELS + c[:, None]
     inside = (c < CHANNELS)[:, None] & (slot_column < COLUMNS) & (slot < TAPS)
     weights = tl.load(packed + offset, inside, other=0)
 
     # Offsets in units of a group's channels or columns.
-    pitch = tl.cast(source.width, INDEX) * source.groups
-    n, within_row = line // source.width, line % source.width * source.groups + group
+    pitch, within_row = lines.to(INDEX) * source.groups, line * source.groups + group
     column = first_column + tl.arange(0, BLOCK_COLUMNS)[None, :]
     top = source.data + ((n * source.height * pitch + within_row) * CHANNELS + c[None, :])
     out_top = out.data + ((n * out.height * pitch + within_row) * COLUMNS + column)
@@ -116,21 +129,21 @@ def _slide_kernel(
 
 
 def slide(source: Tensor, packed: Tensor, window: Window, out: Tensor, tf32: bool) -> None:
-    """Convolve a staged source with packed weights [groups, columns, depth] into `out`."""
-    groups, columns, _ = packed.shape
-    channels, lines = source.shape[1] // groups, len(source) * source.shape[3]
+    """Convolve a staged source with packed weights [planes·groups, columns, depth] into `out`."""
+    groups, columns = len(packed) // len(source), packed.shape[1]
+    channels, lines = source.shape[1] // groups, source.shape[3]
     slots, block_c = block_for(window.height), block_for(channels, smallest=16)
     # At most 32 KB of weights, so that several programs share a multiprocessor.
     block_columns = block_for(columns, 16, 32 if block_c * source.element_size() <= 128 else 16)
-    programs = cdiv(lines, BLOCK_LINES) * groups * cdiv(columns, block_columns)
+    programs = cdiv(lines, BLOCK_LINES) * len(packed) * cdiv(columns, block_columns)
     steps = programs * source.shape[2]
     launch(
         _slide_kernel,
         programs,
         dots=Dots(steps, BLOCK_LINES, block_c, slots * block_columns, source.dtype, tf32),
-        source=dense(source, groups),
+        source=_rows(source, groups),
         packed=packed,
-        out=dense(out, groups),
+        out=_rows(out, groups),
         lines=lines,
         WINDOW=window,
         CHANNELS=channels,
@@ -140,5 +153,97 @@ def slide(source: Tensor, packed: Tensor, window: Window, out: Tensor, tf32: boo
         BLOCK_LINES=BLOCK_LINES,
         BLOCK_COLUMNS=block_columns,
         BLOCK_C=block_c,
+        num_stages=4 if block_c * source.element_size() <= 128 else 3,
+    )
+
+
+@triton.jit(do_not_specialize=["lines", "run"])
+def _slide_gradient_kernel(
+    source: Dense,
+    gated: Dense,
+    partials: tl.tensor,
+    lines: tl.tensor,
+    run: int,
+    matrices: int,
+    WINDOW: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TF32: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK_LINES: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(INDEX)
+    C_BLOCKS: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
+    matrix, split = program // C_BLOCKS % matrices, program // C_BLOCKS // matrices
+    n, group = matrix // source.groups, matrix % source.groups
+    tall, wide = tl.arange(0, ROWS * BLOCK_COLUMNS), tl.arange(0, SLOTS * BLOCK_C)[None, :]
+    row, column = tall // BLOCK_COLUMNS, tall % BLOCK_COLUMNS
+    slot, c = wide // BLOCK_C, program % C_BLOCKS * BLOCK_C + wide % BLOCK_C
+
+    # Steps go down the rows first, while the input rows that they share are in the L2 cache.
+    down = tl.cdiv(gated.height, ROWS)
+    end = tl.minimum(split * run + run, down * tl.cdiv(lines, BLOCK_LINES))
+    sums = tl.full((ROWS * BLOCK_COLUMNS, SLOTS * BLOCK_C), 0, tl.float32)
+    for step in range(split * run, end):
+        line = step // down * BLOCK_LINES + tl.arange(0, BLOCK_LINES).to(INDEX)[:, None]
+        top = step % down * ROWS
+        h = top + row[None, :]
+        offset = (((n * gated.height + h) * lines + line) * source.groups + group) * COLUMNS
+        inside = (line < lines) & ((h < gated.height) & (column < COLUMNS)[None, :])
+        gradient = tl.load(gated.data + (offset + column[None, :]), inside, other=0)
+        r = top - WINDOW.padding_h + slot
+        offset_x = (((n * source.height + r) * lines + line) * source.groups + group) * CHANNELS
+        seen = (line < lines) & ((r >= 0) & (r < source.height) & (c < CHANNELS))
+        inputs = tl.load(source.data + (offset_x + c), seen, other=0)
+        sums = dot(tl.trans(gradient), inputs, sums, TF32)
+
+    # Each of the rows counts as a split of its own.
+    tap, part = slot - row[:, None], (split * ROWS + row[:, None]) * matrices + matrix
+    target = partials + (((part * COLUMNS + column[:, None]) * WINDOW.height + tap) * CHANNELS + c)
+    stored = (tap >= 0) & (tap < WINDOW.height) & (column < COLUMNS)[:, None] & (c < CHANNELS)
+    tl.store(target, sums, stored)
+
+
+def slide_gradient_partials(
+    source: Tensor, gated: Tensor, window: Window, groups: int, tf32: bool
+) -> Tensor:
+    """Return the weights' gradient as float32 [splits, planes·groups, columns, depth]."""
+    channels, columns = source.shape[1] // groups, gated.shape[1] // groups
+    matrices, lines, slots = len(source) * groups, source.shape[3], block_for(window.height)
+    rows = 2 if window.height < slots else 1
+    block_columns, block_c = block_for(columns, smallest=16), block_for(channels, 16, 32)
+    block_lines = 128 // source.element_size()
+    steps = cdiv(gated.shape[2], rows) * cdiv(lines, block_lines)
+    blocks = matrices * cdiv(channels, block_c)
+    # A program fills its multiprocessor, and leaves a large sum. Two rounds are enough.
+    run = max(8, cdiv(steps, max(1, PROGRAMS_TO_FILL_GPU // 2 // blocks)))
+    splits, depth = cdiv(steps, run), window.height * channels
+    partials = source.new_empty(splits * rows, matrices, columns, depth, dtype=torch.float32)
+    sizes = (rows * block_columns, block_lines, slots * block_c)
+    launch(
+        _slide_gradient_kernel,
+        splits * blocks,
+        dots=Dots(steps * blocks, *sizes, source.dtype, tf32),
+        source=_rows(source, groups),
+        gated=_rows(gated, groups),
+        partials=partials,
+        lines=lines,
+        run=run,
+        matrices=matrices,
+        WINDOW=window,
+        CHANNELS=channels,
+        COLUMNS=columns,
+        TF32=tf32,
+        ROWS=rows,
+        SLOTS=slots,
+        BLOCK_LINES=block_lines,
+        BLOCK_COLUMNS=block_columns,
+        BLOCK_C=block_c,
+        num_warps=8 if rows * block_columns > 64 else 4,
         num_stages=3,
     )
+    return partials

@@ -1,6 +1,6 @@
 """The spectral algorithm: Fourier along the rows, direct down the columns.
 
-In the basis of `fourier`, a Kh×Kw convolution is a Kh×1 convolution with one group for each
+In the basis of `fourier`, a Kh×Kw convolution is a Kh×1 convolution with one plane for each
 point, which the direct kernels compute. Transforming the columns as well would save more
 arithmetic, but the path is already bound by memory traffic, and one transform is a plain streaming
 product where two need a transposition through shared memory between them.
@@ -20,18 +20,18 @@ from .gate import Epilogue, gate_gradient
 from .gemm import LARGE, MEDIUM, Tile, convolve, weight_gradient_partials
 from .indexing import Window
 from .launch import cdiv
-from .outliers import GRADIENT_LEAD, INPUT_LEAD, flag_outliers
+from .outliers import Analysis, flag_outliers
 from .packing import STACKED, TRANSPOSED, pack_weights
 from .precision import on_tensor_cores
 from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_weight_partials
-from .sliding import BLOCK_LINES, can_slide, slide
+from .sliding import BLOCK_LINES, can_slide, slide, slide_gradient_partials
 from .transforms import analyse, new_spectrum, synthesise, synthesise_taps
 
 FEWEST_TAPS = 5
 # The spectra of one chunk of samples. Chunks that fit the L2 cache would take the GPU less time
 # than their launches take Python.
-WORKSPACE_BYTES = 2**29
+WORKSPACE_BYTES = 3 * 2**29
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Spectral:
     problem: Problem
     plan: RowPlan
     tile: Tile
-    # Whether the forward pass and the input's gradient use `slide` rather than `convolve`.
+    # Whether the products are those of `sliding` rather than of `gemm`.
     sliding: bool = False
 
     @property
@@ -57,12 +57,13 @@ class Spectral:
         p, plan = self.problem, self.plan
         tables = fourier_tables(plan, x.device)
         packed = self._pack(weights, STACKED, tables)
+        flags = x.new_empty(len(x), dtype=torch.uint8)
         for chunk in self._chunks():
             saved = None if branches is None else branches[chunk]
             epilogue = Epilogue(out[chunk], x[chunk] if p.residual else None, biases, saved)
-            spectrum = self._analyse(x[chunk], tables.inputs, plan.inputs)
-            self._finish(spectrum, packed, self._window, tables.outputs, plan.outputs, epilogue)
-        flags = flag_outliers(x, INPUT_LEAD, blanks=p.branches == 1)
+            inputs = self._analyse(x[chunk], None, tables.inputs, plan.inputs)
+            flag_outliers(flags[chunk], inputs, None, blanks=p.branches == 1)
+            self._finish(inputs, packed, self._window, tables.outputs, plan.outputs, epilogue)
         self._standby.forward(x, weights, biases, out, branches, flags)
 
     def backward(
@@ -76,31 +77,34 @@ class Spectral:
         grad_biases: PerBranch,
     ) -> None:
         p, plan, chunks = self.problem, self.plan, self._chunks()
-        gated = gate_gradient(p, grad, branches, grad_biases)
         if grad_x is None and not any_wanted(grad_weights):
+            gate_gradient(p, grad, branches, grad_biases)
             return
-        flags = flag_outliers(gated, GRADIENT_LEAD)
         tables = fourier_tables(plan, x.device)
+        flags, shares = x.new_empty(len(x), dtype=torch.uint8), None
         if grad_x is not None:
             packed = self._pack(weights, TRANSPOSED, tables)
         if any_wanted(grad_weights):
-            flags = flag_outliers(x, INPUT_LEAD, earlier=flags)
-            partials = self._standby.weight_partials(gated, x, flags, spare=len(chunks))
+            shape = (len(chunks), p.branches * p.out_channels * p.patch)
+            shares = x.new_empty(shape, dtype=torch.float32)
 
         for number, chunk in enumerate(chunks):
-            spectrum = self._analyse(gated[chunk], tables.outputs, plan.outputs, flags[chunk])
+            gradients = self._analyse(grad[chunk], branches[chunk], tables.outputs, plan.outputs)
             if grad_x is not None:
                 epilogue = Epilogue(grad_x[chunk], grad[chunk] if p.residual else None)
                 window = self._window.transposed()
-                self._finish(spectrum, packed, window, tables.inputs, plan.inputs, epilogue)
-            if any_wanted(grad_weights):
-                share = partials[number - len(chunks)]
-                self._weight_gradient(spectrum, x[chunk], flags[chunk], tables, share)
+                self._finish(gradients, packed, window, tables.inputs, plan.inputs, epilogue)
+            if shares is None:
+                flag_outliers(flags[chunk], None, gradients)
+            else:
+                self._weight_gradient(gradients, x[chunk], flags[chunk], tables, shares[number])
 
+        gated = gate_gradient(p, grad, branches, grad_biases, flags)
         if grad_x is not None:
             self._standby.input_gradient(grad, gated, weights, grad_x, flags)
-        if any_wanted(grad_weights):
-            sum_weight_partials(partials, grad_weights, p.groups)
+        if shares is not None:
+            of_flagged = self._standby.weight_partials(gated, x, flags)
+            sum_weight_partials([shares, of_flagged], grad_weights, p.groups)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -135,13 +139,14 @@ class Spectral:
         return pack_weights(weights, order, groups, self._dtype, self._tf32, tables.taps, points)
 
     def _analyse(
-        self, source: Tensor, table: Tensor, segments: Segments, flags: Tensor | None = None
-    ) -> Tensor:
-        return analyse(source, table, segments, self.plan.points, self._dtype, self._tf32, flags)
+        self, source: Tensor, branches: Tensor | None, table: Tensor, segments: Segments
+    ) -> Analysis:
+        sizes = (self.plan.points, self.problem.groups)
+        return analyse(source, branches, table, segments, *sizes, self._dtype, self._tf32)
 
     def _finish(
         self,
-        spectrum: Tensor,
+        source: Analysis,
         packed: Tensor,
         window: Window,
         table: Tensor,
@@ -149,22 +154,28 @@ class Spectral:
         epilogue: Epilogue,
     ) -> None:
         """Convolve down the columns at every point, and transform back."""
-        groups, columns, _ = packed.shape
-        product = new_spectrum(epilogue.out, groups * columns, segments, self._dtype)
+        points, groups, tf32 = self.plan.points, self.problem.groups, self._tf32
+        channels = groups * packed.shape[1]
+        product = new_spectrum(epilogue.out, points, channels, segments, self._dtype)
         if self.sliding:
-            slide(spectrum, packed, window, product, self._tf32)
+            slide(source.spectrum, packed, window, product, tf32)
         else:
-            convolve(spectrum, packed, window, Epilogue(product), self.tile, self._tf32)
-        synthesise(product, table, segments, epilogue, self.problem.groups, self._tf32)
+            convolve(
+                source.spectrum, packed, window, Epilogue(product), self.tile, tf32, planes=points
+            )
+        synthesise(product, table, segments, epilogue, groups, tf32)
 
     def _weight_gradient(
-        self, gated_spectrum: Tensor, x: Tensor, flags: Tensor, tables: Tables, out: Tensor
+        self, gradients: Analysis, x: Tensor, flags: Tensor, tables: Tables, out: Tensor
     ) -> None:
         p, points = self.problem, self.plan.points
-        spectrum = self._analyse(x, tables.inputs, self.plan.inputs, flags)
-        partials = weight_gradient_partials(
-            spectrum, gated_spectrum, self._window, points * p.groups, self.tile, self._tf32
-        )
+        inputs = self._analyse(x, None, tables.inputs, self.plan.inputs)
+        flag_outliers(flags, inputs, gradients)
+        operands = (inputs.spectrum, gradients.spectrum, self._window, p.groups)
+        if self.sliding:
+            partials = slide_gradient_partials(*operands, self._tf32)
+        else:
+            partials = weight_gradient_partials(*operands, self.tile, self._tf32, planes=points)
         synthesise_taps(partials, tables.taps, points, p.kernel[1], p.in_channels // p.groups, out)
 
 

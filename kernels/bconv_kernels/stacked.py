@@ -31,7 +31,14 @@ class Stacked:
     ) -> None:
         p = self.problem
         source, stacked = stage(x, tf32=False), self._stack(weights)
-        sums = self._call(self._product, (p.batch, len(stacked), *p.out_size), source, stacked)
+        # With one group the sums are the branches, but for their biases.
+        kept = branches if p.groups == 1 else None
+        sums = (
+            empty_channels_last(x, (p.batch, len(stacked), *p.out_size)) if kept is None else kept
+        )
+        self._call(self._product, sums, source, stacked)
+        if kept is not None and not any_wanted(biases):
+            branches = None
         apply_epilogue(sums, Epilogue(out, x if p.residual else None, biases, branches), p.groups)
 
     def backward(
@@ -50,24 +57,24 @@ class Stacked:
             return
         source, stacked = stage(x, tf32=False), self._stack(weights)
         if grad_x is not None:
-            sums = self._call(self._input_gradient, x.shape, gated, source, stacked)
-            apply_epilogue(sums, Epilogue(grad_x, grad if p.residual else None))
+            ready = not p.residual and grad_x.is_contiguous(memory_format=torch.channels_last)
+            sums = grad_x if ready else empty_channels_last(x, x.shape)
+            self._call(self._input_gradient, sums, gated, source, stacked)
+            if not ready:
+                apply_epilogue(sums, Epilogue(grad_x, grad if p.residual else None))
         if any_wanted(grad_weights):
-            sums = self._call(self._weight_gradient, stacked.shape, gated, source, stacked)
-            sum_weight_partials(sums.permute(0, 2, 3, 1)[None], grad_weights, p.groups)
+            sums = empty_channels_last(stacked, stacked.shape)
+            self._call(self._weight_gradient, sums, gated, source, stacked)
+            sum_weight_partials([sums.permute(0, 2, 3, 1)[None]], grad_weights, p.groups)
 
     def _stack(self, weights: Sequence[Tensor]) -> Tensor:
         p = self.problem
         packed = pack_weights(weights, STACKED, p.groups, p.dtype, tf32=False)
         return packed.view(p.branches * p.out_channels, *p.kernel, -1).permute(0, 3, 1, 2)
 
-    def _call(
-        self, function: Callable[..., Tensor], shape: Sequence[int], *inputs: Tensor
-    ) -> Tensor:
+    def _call(self, function: Callable[..., Tensor], out: Tensor, *inputs: Tensor) -> None:
         p = self.problem
-        like = empty_channels_last(inputs[0], shape)
-        dots = Dots(p.multiply_adds, 1, 1, 1, p.dtype, p.tf32)
-        return call_torch(function, *inputs, like=like, dots=dots)
+        call_torch(function, *inputs, out=out, dots=Dots(p.multiply_adds, 1, 1, 1, p.dtype, p.tf32))
 
     def _product(self, x: Tensor, stacked: Tensor) -> Tensor:
         p = self.problem

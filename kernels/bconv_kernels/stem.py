@@ -308,6 +308,6 @@ def stem_backward(
         BLOCK_K=block_k,
         num_warps=8 if block_k > 64 else 4,
     )
-    sum_weight_partials(weight_partials, [grad_weight], groups=1)
+    sum_weight_partials([weight_partials], [grad_weight], groups=1)
     if grad_bias is not None:
-        sum_partials(bias_partials, [grad_bias])
+        sum_partials([bias_partials], [grad_bias])

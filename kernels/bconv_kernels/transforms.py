@@ -1,11 +1,14 @@
 """Rows to and from the Fourier basis, as products with its tables.
 
-    analyse:     spectrum[n, (p, c), h, t] = Σ_j table[j, p] · source[n, c, h, t·step − shift + j]
+    analyse:     spectrum[p, c, h, (n, t)] = Σ_j table[j, p] · source[n, c, h, t·step − shift + j]
     synthesise:  the transpose, adding segments where they overlap, then the epilogue
 
-A spectrum is a channels-last tensor whose groups are the points p and whose columns are the
-segments t, so the direct kernels take it as it is. The rows of each product are (n, h, t, c),
-flattened: there are always enough to fill a wgmma, whatever the map's size and channel count.
+A spectrum is a channels-last tensor whose samples are the points p and whose columns are the lines
+(n, t). So the direct kernels take it as it is, and one point's row is one run of memory. The rows
+of each product are (h, n, t, c), flattened: there are always enough to fill a wgmma, whatever the
+map's size and channel count.
+
+A gradient is gated as it is loaded, and each segment is summed up for `outliers` on the way.
 """
 
 import torch
@@ -14,103 +17,145 @@ import triton.language as tl
 from torch import Tensor
 
 from .fourier import Segments
-from .gate import GATE, Epilogue, Outputs, finish, stacked_channel
-from .indexing import Size, View, address, size_of, unravel, view
+from .gate import GATE, Epilogue, Outputs, finish, load_gated, stacked_channel
+from .indexing import Size, View, empty_channels_last, size_of, unravel, view
 from .launch import Dots, block_for, cdiv, launch
+from .outliers import Analysis, magnitude, summarise
 from .precision import dot, narrow, on_tensor_cores
 
 
-def _blocking(dtype: torch.dtype, tf32: bool) -> tuple[int, int]:
-    """A program's rows and warps."""
+def _blocking(dtype: torch.dtype, tf32: bool, row_elements: int) -> tuple[int, int]:
+    """A program's rows and warps. Small tiles let a multiprocessor hold many programs' loads."""
     if not on_tensor_cores(dtype, tf32):
         return 32, 8
-    return 128, 2 * dtype.itemsize
+    return 128 if row_elements * dtype.itemsize <= 128 else 64, 4
 
 
-@triton.jit(do_not_specialize=["rows", "points"])
+@triton.jit(do_not_specialize=["count", "samples", "points"])
 def _analyse_kernel(
     source: View,
+    branches: View | None,
     table: tl.tensor,
     spectrum: tl.tensor,
-    flags: tl.tensor | None,
-    rows: tl.tensor,
+    summaries: tl.tensor,
+    count: tl.tensor,
+    samples: tl.tensor,
     points: int,
     size: Size,
     segments: Segments,
     CHANNELS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TF32: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
+    BLOCK_LINES: tl.constexpr,
+    BLOCK_C: tl.constexpr,
     BLOCK_J: tl.constexpr,
     BLOCK_POINTS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = spectrum.dtype.element_ty
-    row = tl.program_id(0).to(INDEX) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    live = row // CHANNELS < rows // CHANNELS
-    c = row % CHANNELS
-    n, h, segment = unravel(row // CHANNELS, size.height, segments.total)
+    ROWS: tl.constexpr = BLOCK_LINES * BLOCK_C
+    PITCH: tl.constexpr = 2 * CHANNELS if ACTIVATION == GATE else CHANNELS
+    first = tl.program_id(0).to(INDEX) * BLOCK_LINES
+    row = tl.arange(0, ROWS)[:, None]
+    line = first + row // BLOCK_C
+    h, n, segment = unravel(line, samples, segments.total)
     j = tl.arange(0, BLOCK_J)
     point = tl.arange(0, BLOCK_POINTS)[None, :]
-
-    w = segment * segments.step - segments.shift + j[None, :]
-    inside = live & (j < segments.span)[None, :] & (w >= 0) & (w < size.width)
-    if flags is not None:
-        inside &= tl.load(flags + n, live) == 0
-    values = narrow(tl.load(address(source, n, c, h, w), inside, other=0), DTYPE, TF32)
+    w, exists = _positions(segment, j, segments, size.width)
     basis = narrow(tl.load(table + j[:, None] * BLOCK_POINTS + point), DTYPE, TF32)
-    sums = dot(values, basis, tl.full((BLOCK_ROWS, BLOCK_POINTS), 0, tl.float32), TF32)
-    offset = (row // CHANNELS * points + point) * CHANNELS + c
-    tl.store(spectrum + offset, narrow(sums, DTYPE, TF32), live & (point < points))
+
+    largest = tl.full((ROWS, BLOCK_J), 0, tl.int32)
+    for start in tl.range(0, CHANNELS, BLOCK_C, num_stages=1):
+        c = start + row % BLOCK_C
+        live = (line < count) & (c < CHANNELS)
+        values = load_gated(source, branches, n, c, h, w, live & exists, CHANNELS, ACTIVATION)
+        stacked_c = c + c // GROUP * GROUP if ACTIVATION == GATE and GROUP < CHANNELS else c
+        target = spectrum + ((point.to(INDEX) * count + line) * PITCH + stacked_c)
+        for branch in tl.static_range(len(values)):
+            largest = tl.maximum(largest, magnitude(values[branch]))
+            sums = tl.full((ROWS, BLOCK_POINTS), 0, tl.float32)
+            sums = dot(narrow(values[branch], DTYPE, TF32), basis, sums, TF32)
+            tl.store(target + branch * GROUP, narrow(sums, DTYPE, TF32), live & (point < points))
+
+    lines = first + tl.arange(0, BLOCK_LINES)
+    pixels = tl.max(tl.reshape(largest, (BLOCK_LINES, BLOCK_C, BLOCK_J)), 1)
+    _, in_row = _positions((lines % segments.total)[:, None], j, segments, size.width)
+    tl.store(summaries + lines, summarise(pixels, in_row), lines < count)
 
 
-def new_spectrum(like: Tensor, channels: int, segments: Segments, dtype: torch.dtype) -> Tensor:
-    """An empty spectrum for the samples and rows of `like`; `channels` counts every point's."""
-    shape = (len(like), channels, like.shape[2], segments.total)
-    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
+@triton.jit
+def _positions(
+    segment: tl.tensor, j: tl.tensor, segments: Segments, width: int
+) -> tuple[tl.tensor, tl.tensor]:
+    """The columns that a segment reads, and which of them exist."""
+    w = segment * segments.step - segments.shift + j[None, :]
+    return w, (j < segments.span)[None, :] & (w >= 0) & (w < width)
+
+
+def new_spectrum(
+    like: Tensor, points: int, channels: int, segments: Segments, dtype: torch.dtype
+) -> Tensor:
+    """An empty spectrum for the samples and rows of `like`."""
+    shape = (points, channels, like.shape[2], len(like) * segments.total)
+    return empty_channels_last(like, shape, dtype)
 
 
 def analyse(
     source: Tensor,
+    branches: Tensor | None,
     table: Tensor,
     segments: Segments,
     points: int,
+    groups: int,
     dtype: torch.dtype,
     tf32: bool,
-    flags: Tensor | None = None,
-) -> Tensor:
-    """Return the spectrum of `source`, rounded for tl.dot, and zero for flagged samples."""
-    spectrum = new_spectrum(source, points * source.shape[1], segments, dtype)
-    rows = spectrum.numel() // points
-    block_rows, warps = _blocking(dtype, tf32)
-    programs, block_j = cdiv(rows, block_rows), block_for(segments.span, smallest=16)
+) -> Analysis:
+    """Transform `source`, rounded for tl.dot. With `branches`, it is a gradient to gate by them."""
+    channels = source.shape[1]
+    activation = 0 if branches is None else branches.shape[1] // channels
+    results = max(1, activation)
+    spectrum = new_spectrum(source, points, results * channels, segments, dtype)
+    count = spectrum.shape[2] * spectrum.shape[3]
+    summaries = source.new_empty(count, dtype=torch.int32)
+    block_rows, warps = _blocking(dtype, tf32, results * table.shape[1])
+    block_c, block_j = block_for(channels, largest=32), block_for(segments.span, smallest=16)
+    programs = cdiv(count * block_c, block_rows)
+    products = programs * cdiv(channels, block_c) * results
     launch(
         _analyse_kernel,
         programs,
-        dots=Dots(programs, block_rows, block_j, table.shape[1], dtype, tf32),
+        dots=Dots(products, block_rows, block_j, table.shape[1], dtype, tf32),
         source=view(source),
+        branches=None if branches is None else view(branches),
         table=table,
         spectrum=spectrum,
-        flags=flags,
-        rows=rows,
+        summaries=summaries,
+        count=count,
+        samples=len(source),
         points=points,
         size=size_of(source),
         segments=segments,
-        CHANNELS=source.shape[1],
+        CHANNELS=channels,
+        GROUP=channels // groups,
+        ACTIVATION=activation,
         TF32=tf32,
-        BLOCK_ROWS=block_rows,
+        BLOCK_LINES=block_rows // block_c,
+        BLOCK_C=block_c,
         BLOCK_J=block_j,
         BLOCK_POINTS=table.shape[1],
         num_warps=warps,
     )
-    return spectrum
+    return Analysis(spectrum, summaries)
 
 
-@triton.jit(do_not_specialize=["rows", "points"])
+@triton.jit(do_not_specialize=["rows", "samples", "points"])
 def _synthesise_kernel(
     spectrum: tl.tensor,
     table: tl.tensor,
     outputs: Outputs,
     rows: tl.tensor,
+    samples: tl.tensor,
     points: int,
     size: Size,
     segments: Segments,
@@ -130,7 +175,7 @@ def _synthesise_kernel(
     row = tl.program_id(0).to(INDEX) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     live = row // CHANNELS < rows // CHANNELS
     c = row % CHANNELS
-    n, h, step = unravel(row // CHANNELS, size.height, steps)
+    h, n, step = unravel(row // CHANNELS, samples, steps)
     j = tl.arange(0, BLOCK_J)[None, :]
     point = tl.arange(0, BLOCK_POINTS)
 
@@ -143,8 +188,10 @@ def _synthesise_kernel(
         )
         basis = narrow(basis, DTYPE, TF32)
         segment = step - back
-        line = (n * size.height + h) * segments.total + segment
-        source = spectrum + (line * points + point[None, :]) * PITCH
+        line = (
+            (point[None, :].to(INDEX) * size.height + h) * samples + n
+        ) * segments.total + segment
+        source = spectrum + line * PITCH
         source += stacked_channel(row, CHANNELS, GROUP, ACTIVATION)
         inside = live & (segment >= 0) & (segment < segments.total) & (point < points)[None, :]
         u = dot(narrow(tl.load(source, inside, other=0), DTYPE, TF32), basis, u, TF32)
@@ -159,11 +206,11 @@ def _synthesise_kernel(
 def synthesise(
     spectrum: Tensor, table: Tensor, segments: Segments, epilogue: Epilogue, groups: int, tf32: bool
 ) -> None:
-    """Finish the rows whose spectrum has its channels as (point, group, branch, channel)."""
+    """Finish the rows whose spectrum has its channels as (group, branch, channel)."""
     batch, channels, height, width = epilogue.out.shape
     steps = cdiv(width + segments.shift, segments.step)
     rows = batch * height * steps * channels
-    block_rows, warps = _blocking(spectrum.dtype, tf32)
+    block_rows, warps = _blocking(spectrum.dtype, tf32, epilogue.sums_per_output * table.shape[1])
     # Triton 3.6 makes no wgmma of fewer than 16 columns.
     programs, block_j = cdiv(rows, block_rows), block_for(segments.step, smallest=16)
     overlap = cdiv(segments.span, segments.step)
@@ -176,7 +223,8 @@ def synthesise(
         table=table,
         outputs=epilogue.outputs(),
         rows=rows,
-        points=spectrum.shape[1] // (channels * epilogue.sums_per_output),
+        samples=batch,
+        points=len(spectrum),
         size=size_of(epilogue.out),
         segments=segments,
         steps=steps,
