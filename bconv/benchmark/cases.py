@@ -20,6 +20,7 @@ from bconv.nn import BConv2D
 from bconv.ops.conv import ConvCall
 from bconv.train.clock import Clock
 from bconv.train.config import TrainConfig
+from bconv.train.device import game_threads
 from bconv.train.ppo import PPO
 
 # Of the relative RMS error against float64. They catch wrong values; tests hold the accuracy.
@@ -140,7 +141,10 @@ class PPOCase:
             self.config, precision="bf16" if setting.precision == "bfloat16" else "fp32"
         )
         original = bimpala(0, config.kernel_size, config.width, config.hidden)[0]
-        environments = make_environments(config.training_levels(), config.envs, config.seed)
+        threads = game_threads(torch.device(setting.device), config.envs)
+        environments = make_environments(
+            config.training_levels(), config.envs, config.seed, threads
+        )
         ppo = PPO(implementation.model(original).to(setting.device), environments, config)
         frames = ppo.collector.frames[-1].to("cpu", copy=True)
         acting = network_case("", lambda: (original, frames), setting, backward=False)

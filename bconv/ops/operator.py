@@ -16,6 +16,9 @@ from bconv.ops.autograd import Derivatives, is_transformed
 from bconv.ops.backends import Kernels, choose_kernels, cpu_settings, forced_backend
 from bconv.ops.buffers import recycled
 from bconv.ops.call import Call, Gradients
+from bconv.ops.gpu import selection
+from bconv.ops.gpu.device import is_capturing
+from bconv.ops.gpu.work import signature
 
 _LIBRARY = torch.library.Library("bconv", "DEF")
 _ORDINARY_TYPES = frozenset([Tensor, torch.nn.Parameter])
@@ -109,25 +112,26 @@ class Operator:
         return _Route(kernels, training and _worth_keeping(call), plain)
 
     def _known_route(self, call: Any, training: bool) -> _Route:
-        """On the CPU, checks and choices depend on nothing but this key, so they are made once."""
-        if not getattr(call.x, "is_cpu", False):
+        """Checks and choices depend on nothing but this key, so they are made once."""
+        x, tensors, settings = call.x, call[: self.tensor_count], cpu_settings()
+        if x.is_cpu and "triton" not in settings:
+            layouts: list[Any] = [t if t is None else (t.shape, t.dtype, t.is_cpu) for t in tensors]
+        elif (x.is_cuda or x.is_cpu) and all(map(_has_signature, tensors)):
+            layouts = [t if t is None else (signature(t), t.device) for t in tensors]
+            settings += selection.settings()
+        else:
             return self._route(call, training)
-        key = (
-            self,
-            *[t if t is None else (t.shape, t.dtype, t.is_cpu) for t in call[: self.tensor_count]],
-            call[self.tensor_count :],
-            call.x.layout,
-            training,
-            cpu_settings(),
-        )
+        key = (self, *layouts, call[self.tensor_count :], x.layout, training, settings)
         route = _routes.get(key)
         if route is None:
             if len(_routes) >= _MOST_ROUTES:
                 _routes.clear()
             route = self._route(call, training)
-            # Triton's interpreter chooses by more than this key.
-            if forced_backend() != "triton":
-                _routes[key] = route
+            if is_capturing(x.device):  # its choices are makeshifts
+                return route
+            if specialise := getattr(route.kernels, "specialised", None):
+                route = route._replace(kernels=specialise())
+            _routes[key] = route
         return route
 
     def _call(self, arguments: Sequence[Any]) -> Any:
@@ -203,6 +207,10 @@ class PlainKernels:
 
     def backward(self, call: Call, grad: Tensor, kept: Tensor, outs: Gradients) -> None:
         _copy(outs, call.gradients(grad, kept, [out is not None for out in outs]))
+
+
+def _has_signature(tensor: Tensor | None) -> bool:
+    return tensor is None or (tensor.layout == torch.strided and not tensor.is_neg())
 
 
 def _needs_torchs_own_operations() -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 Forward = Callable[[Tensor], tuple[Tensor, Tensor]]
 _WARM_UP_CALLS = 3
+_MOST_GAME_THREADS = 16
 
 
 def choose_device(name: str) -> torch.device:
@@ -28,6 +29,12 @@ def choose_device(name: str) -> torch.device:
             f"{torch.cuda.device_count()} GPUs; use device cpu"
         )
     return torch.device("cuda", index)
+
+
+def game_threads(device: torch.device, games: int) -> int:
+    """Beside a GPU the games would be the slowest part, and the processor is idle."""
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(cores, games, _MOST_GAME_THREADS) if device.type == "cuda" else 0
 
 
 def device_of(agent: nn.Module) -> torch.device:

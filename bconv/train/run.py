@@ -15,7 +15,7 @@ from bconv.storage import FilePath
 from bconv.train.board import open_board
 from bconv.train.clock import Clock
 from bconv.train.config import SAVE_SECONDS, TrainConfig
-from bconv.train.device import choose_device
+from bconv.train.device import choose_device, game_threads
 from bconv.train.folder import RunFolder
 from bconv.train.imitation import Imitation
 from bconv.train.metrics import ACTIVITIES, Metrics
@@ -26,7 +26,6 @@ from bconv.train.trainer import DivergedError, Trainer, derived_seed
 
 METHODS: dict[str, type[Trainer]] = {"ppo": PPO, "imitate": Imitation}
 AGENT_SETTINGS = ("architecture", "kernel_size", "width", "hidden")
-_MOST_GAME_THREADS = 16
 
 
 def train(out: FilePath, *, resume: bool = False, device: str = "auto", **settings: Any) -> Impala:
@@ -150,9 +149,7 @@ class Run:
                 f"{ranks.count} processes cannot share {config.envs} envs evenly, with a sample "
                 "each in every minibatch; make envs a larger multiple of the processes"
             )
-        # Beside a GPU the games would be the slowest part, and the processor is idle.
-        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        threads = min(cores, envs, _MOST_GAME_THREADS) if device.type == "cuda" else 0
+        threads = game_threads(device, envs)
         seed = derived_seed(config.seed, ranks.rank, updates, 1)
         environments = make_environments(config.training_levels(), envs, seed, threads)
         agent = self.agent.to(device, torch.float32)

@@ -133,12 +133,13 @@ def _compile(launch: Launch) -> Any:
 
 def _kernel_step(launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
     if INTERPRETED:
-        interpret = launch.kernel[(launch.programs,)]
+        interpret = torch.no_grad()(launch.kernel[(launch.programs,)])
         return lambda: interpret(**tree_map_only(_Part, _Part.view, arguments))
     run = _compile(launch)[launch.programs, 1, 1]
     return functools.partial(run, *(arguments[name] for name in launch.kernel.arg_names))
 
 
+@torch.no_grad()
 def _call_torch(function: Callable[..., Tensor], inputs: Sequence[_Part], out: _Part) -> None:
     """The result's memory takes the place of a temporary, or of a given tensor that has its own."""
     result, given = function(*(part.view() for part in inputs)), out.block.tensor

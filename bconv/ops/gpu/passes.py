@@ -1,7 +1,7 @@
 """An operation's Triton algorithms as `Kernels`. Each of the two passes is chosen by itself."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -12,8 +12,17 @@ from torch import Generator, Tensor
 from bconv.ops.autograd import is_transformed
 from bconv.ops.call import Call, Gradients
 from bconv.ops.gpu.replayed import Replayed, compile_runs
-from bconv.ops.gpu.selection import Decision, choose, earlier_decision, perform
-from bconv.ops.gpu.work import PLAIN, Inputs, Outs, Run, Work, random_arguments, random_like
+from bconv.ops.gpu.selection import Decision, choose, earlier_decision, lasting_run, perform
+from bconv.ops.gpu.work import (
+    PLAIN,
+    Inputs,
+    Outs,
+    Run,
+    Work,
+    random_arguments,
+    random_like,
+    signature,
+)
 from bconv.ops.operator import PlainKernels
 
 # Keeps a float16 gradient of the weights finite, summed over a billion pixels.
@@ -76,6 +85,9 @@ class TritonKernels:
     def backward(self, call: Any, grad: Tensor, kept: Tensor, outs: Gradients) -> None:
         perform(self.backward_work, _resolved((*call, grad, kept)), outs)
 
+    def specialised(self) -> "Specialised":
+        return Specialised(self)
+
     def decisions(self, call: Call, training: bool) -> list[Decision]:
         """What serves each pass of such a call, with every gradient wanted."""
         forward = self._forward_decision(call, training)
@@ -122,6 +134,31 @@ class TritonKernels:
         if self.tf32_switch is None:
             return False
         return uses_tf32(_first_float(inputs), matmul=self.tf32_switch == "matmul")
+
+
+class Specialised:
+    """The kernels for calls of one signature under one set of settings, with no search left."""
+
+    def __init__(self, kernels: TritonKernels) -> None:
+        self.kernels, self.covers, self.pays_off = kernels, kernels.covers, kernels.pays_off
+        self._runs: dict[Hashable, Run] = {}
+
+    def forward(self, call: Any, out: Tensor, kept: Tensor | None) -> None:
+        """`out` and `kept` are the call's own empty ones."""
+        self._perform(self.kernels.forward_work, kept is None, call, (out, kept))
+
+    def backward(self, call: Any, grad: Tensor, kept: Tensor, outs: Gradients) -> None:
+        grad = grad.resolve_neg()
+        key = tuple(map(signature, (grad, kept, *outs)))
+        self._perform(self.kernels.backward_work, key, (*call, grad, kept), outs)
+
+    def _perform(self, work: Work, key: Hashable, inputs: Inputs, outs: Outs) -> None:
+        if known := self._runs.get(key):
+            return known(inputs, outs)
+        perform(work, inputs, outs)
+        if run := lasting_run(work, inputs, outs):
+            self._runs[key] = run.for_outs(inputs, outs) if isinstance(run, Replayed) else run
+        return None
 
 
 def _first_float(inputs: Inputs) -> Tensor:

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Hashable, Iterable
 
-import torch
 from bconv_kernels.replay import Replay, compile_together
 
 from bconv.ops.gpu.work import Inputs, Outs, Run, signature
@@ -17,8 +16,12 @@ class Replayed:
         self._replays: dict[Hashable, Replay] = {}
 
     def __call__(self, inputs: Inputs, outs: Outs) -> None:
-        with torch.no_grad():
-            self.replay(inputs, outs)((*inputs, *outs))
+        self.replay(inputs, outs)((*inputs, *outs))
+
+    def for_outs(self, inputs: Inputs, outs: Outs) -> Run:
+        """For outputs of one signature too."""
+        replay = self.replay(inputs, outs)
+        return lambda inputs, outs: replay((*inputs, *outs))
 
     def replay(self, inputs: Inputs, outs: Outs) -> Replay:
         key, count = tuple(map(signature, outs)), len(inputs)

@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ class Decision:
 
 _chosen: dict[Hashable, tuple[Decision, Run]] = {}
 _deciding = threading.Lock()
+_times_forgotten = 0
 
 
 def perform(work: Work, inputs: Inputs, outs: Outs) -> None:
@@ -60,6 +62,12 @@ def choose(work: Work, inputs: Inputs, outs: Outs) -> tuple[Decision, Run]:
     return _chosen.setdefault(key, (decision, runs[decision.candidate]))
 
 
+def lasting_run(work: Work, inputs: Inputs, outs: Outs) -> Run | None:
+    """The run that `choose` has settled on for such arguments, if it has."""
+    found = _chosen.get(_key(work, inputs, [out is not None for out in outs]))
+    return None if found is None else found[1]
+
+
 def earlier_decision(work: Work, inputs: Inputs, wanted: Sequence[bool]) -> Decision | None:
     """What `choose` has decided for such inputs, for a caller that has no outputs at hand."""
     found = _chosen.get(_key(work, inputs, wanted))
@@ -68,7 +76,16 @@ def earlier_decision(work: Work, inputs: Inputs, wanted: Sequence[bool]) -> Deci
 
 def forget() -> None:
     """Makes this process decide afresh, from what the user's cache holds."""
+    global _times_forgotten
     _chosen.clear()
+    _times_forgotten += 1
+
+
+def settings() -> tuple[object, ...]:
+    """All that a choice depends on, beside BCONV_BACKEND and the arguments' signatures."""
+    backends: Any = torch.backends
+    precisions = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
+    return os.environ.get(VARIABLE), _is_deterministic(), precisions, _times_forgotten
 
 
 def _setting() -> str:
