@@ -23,7 +23,11 @@ NOT_BUILT = (
 
 
 class Kernels(Protocol):
-    """One operation on one backend. Both passes write into tensors that the caller made."""
+    """One operation on one backend. Both passes write into tensors that the caller made.
+
+    Two more methods are optional. `loses_to_eager_torch(call, training)` declines a call outside
+    compiled graphs. `specialised()` gives kernels that will only ever see one signature.
+    """
 
     def covers(self, call: Any) -> bool: ...
 
@@ -43,7 +47,7 @@ def forced_backend() -> str | None:
 
 
 def cpu_settings() -> tuple[object, ...]:
-    """All that choose_kernels depends on for CPU tensors, beside their shapes and dtypes."""
+    """All that choose_kernels depends on for CPU tensors, beside their layouts and dtypes."""
     environment = os.environ
     return (
         environment.get("BCONV_BACKEND"),

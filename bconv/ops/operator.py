@@ -35,6 +35,8 @@ class _Route(NamedTuple):
     kernels: Kernels | None
     keep: bool
     plain: bool  # without kernels, the reference itself is wanted
+    # The kernels beat `PlainKernels`, all that a compiled graph has, but not `without_kernels`.
+    only_in_graphs: bool = False
 
 
 _routes: dict[tuple[Any, ...], _Route] = {}
@@ -89,7 +91,7 @@ class Operator:
             return self.op(*arguments, keep)[0]
         watched = transformed or torch._C._len_torch_dispatch_stack()
         route = self._route(call, training) if watched else self._known_route(call, training)
-        if not route.kernels:
+        if not route.kernels or route.only_in_graphs:
             return call.reference() if watched or route.plain else self.without_kernels(call)
         if watched:
             if _needs_torchs_own_operations():
@@ -109,19 +111,22 @@ class Operator:
             return _Route(None, keep=False, plain=True)
         plain = call.x.is_complex() or forced_backend() == "reference"
         kernels = choose_kernels(self.kernels, call, training)
-        return _Route(kernels, training and _worth_keeping(call), plain)
+        loses = getattr(kernels, "loses_to_eager_torch", None)
+        only_in_graphs = bool(loses and not forced_backend() and loses(call, training))
+        return _Route(kernels, training and _worth_keeping(call), plain, only_in_graphs)
 
     def _known_route(self, call: Any, training: bool) -> _Route:
         """Checks and choices depend on nothing but this key, so they are made once."""
         x, tensors, settings = call.x, call[: self.tensor_count], cpu_settings()
         if x.is_cpu and "triton" not in settings:
             layouts: list[Any] = [t if t is None else (t.shape, t.dtype, t.is_cpu) for t in tensors]
+            layouts.append(x.layout == torch.strided and x.stride())
         elif (x.is_cuda or x.is_cpu) and all(map(_has_signature, tensors)):
             layouts = [t if t is None else (signature(t), t.device) for t in tensors]
             settings += selection.settings()
         else:
             return self._route(call, training)
-        key = (self, *layouts, call[self.tensor_count :], x.layout, training, settings)
+        key = (self, *layouts, call[self.tensor_count :], training, settings)
         route = _routes.get(key)
         if route is None:
             if len(_routes) >= _MOST_ROUTES:

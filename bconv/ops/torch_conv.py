@@ -47,6 +47,21 @@ def torch_conv(call: "ConvCall") -> Tensor:
     return _stacked(call)
 
 
+def is_one_product(call: "ConvCall") -> bool:
+    """A float32 1×1 layer with enough pixels to repay stacking its weights."""
+    (count, _, height, width), (outputs, _, *kernel) = call.x.shape, call.weight_u.shape
+    plain = max(*kernel, *call.stride, call.groups) == 1 and max(call.padding) == 0
+    if not plain or call.x.dtype != torch.float32 or count * height * width < 256:
+        return False
+    # Channels first, each sample has a gradient of the weights of its own.
+    return is_channels_last(call.x) or (call.weight_v is not None and height * width >= 2 * outputs)
+
+
+def _is_planar_on_cpu(call: "ConvCall") -> bool:
+    channels_last = is_channels_last(call.x) or is_channels_last(call.weight_u)
+    return call.x.is_cpu and not channels_last
+
+
 def _unfolded(call: "ConvCall") -> Tensor:
     """torch's float64 convolution unfolds x in each branch and pass, and copies the weights."""
     count, channels, height, width = call.output_shape()
@@ -74,7 +89,13 @@ def _stacked(call: "ConvCall", layout: torch.memory_format | None = None) -> Ten
     weight = torch.cat([call.weight_u, call.weight_v])
     if layout is not None:
         weight = weight.clone(memory_format=layout)
-    branches = F.conv2d(call.x, weight, bias, call.stride, call.padding, call.dilation)
+    if layout is None and _is_planar_on_cpu(call) and is_one_product(call):
+        # oneDNN would reorder x and the result.
+        factors = weight.flatten(1).expand(count, -1, -1), call.x.flatten(2)
+        branches = torch.bmm(*factors) if bias is None else torch.baddbmm(bias[:, None], *factors)
+        branches = branches.unflatten(2, (height, width))
+    else:
+        branches = F.conv2d(call.x, weight, bias, call.stride, call.padding, call.dilation)
     return StackedGate.apply(branches, call.x if call.residual else None)
 
 

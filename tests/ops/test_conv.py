@@ -199,3 +199,14 @@ def test_offsets_past_32_bits(cpu_kernels):
     # Only the pages under the three images are ever touched.
     far_apart = torch.empty_strided(x.shape, (2**30 + 64, 64, 8, 1)).copy_(x)
     assert_matches(bconv2d, two_convs, [far_apart, *parameters], padding=1, residual=True)
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_pointwise_layer_as_one_product(layout, biased):
+    x, parameters = layout(torch.randn(3, 12, 9, 31)), torch.randn(2, 12, 12, 1, 1)
+    inputs = [x, *parameters, *(torch.randn(2, 12) if biased else ())]
+    pairs = both(bconv2d, two_convs, inputs, residual=True)
+    for actual, expected in pairs:
+        assert_close(actual, expected)
+    assert pairs[0][0].stride() == x.stride()

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from bconv import _cpu
-from bconv.ops.call import Gradients
+from bconv.ops.call import Gradients, is_channels_last
 from bconv.ops.conv import ConvCall
 from bconv.ops.cpu import native
 from bconv.ops.cpu.plan import choose_plan, expected_gain, has_plan
 from bconv.ops.cpu.shapes import LARGEST_TILE, AxisShape, ConvShape, Plan, Task
 from bconv.ops.gate import gate_gradients
+from bconv.ops.torch_conv import is_one_product
 
 # How much faster PyTorch is in bfloat16 than in float32. The kernels compute in float32.
 _BFLOAT16_SPEEDUP = 8 if _cpu.HAS_MATRIX_UNIT else 1.6 if _cpu.HAS_BFLOAT16_DOT else 0.7
@@ -31,6 +32,11 @@ def pays_off(call: ConvCall, training: bool) -> bool:
         return False
     rival = _BFLOAT16_SPEEDUP if call.x.dtype == torch.bfloat16 else 1
     return expected_gain(tasks_of(call, training), call.groups) > rival
+
+
+def loses_to_eager_torch(call: ConvCall, training: bool) -> bool:
+    """A 1×1 layer is one matrix product, and torch's needs no staging."""
+    return is_one_product(call) and (is_channels_last(call.x) or not native.outruns_blas())
 
 
 def forward(call: ConvCall, out: Tensor, kept: Tensor | None) -> None:

@@ -15,10 +15,9 @@ def covers(call: LinearCall) -> bool:
 
 
 def pays_off(call: LinearCall, training: bool) -> bool:
-    """Only where PyTorch's BLAS leaves AVX-512 unused, and the product is large."""
     rows, (outputs, inputs) = call.x.shape[0], call.weight_u.shape
     large = min(rows, outputs, inputs) >= 32 and rows * outputs * inputs >= 1 << 24
-    return large and _cpu.IS_AMD and native.lanes() == 16
+    return large and native.outruns_blas()
 
 
 def forward(call: LinearCall, out: Tensor, kept: Tensor | None) -> None:

@@ -33,6 +33,11 @@ def lanes() -> int:
     return _cpu.LANES[instruction_set()]
 
 
+def outruns_blas() -> bool:
+    """On AMD's processors, PyTorch's BLAS leaves AVX-512 unused."""
+    return _cpu.IS_AMD and lanes() == 16
+
+
 def launch(kernel: Callable[..., None], *arguments: Any, isa: str | None = None) -> None:
     # The thread count is read on every call: a forked worker survives only with one thread.
     kernel(isa or instruction_set(), torch.get_num_threads(), *_exported(arguments))

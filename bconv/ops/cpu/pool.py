@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bconv import _cpu
-from bconv.ops.call import Gradients
+from bconv.ops.call import Gradients, is_channels_last
 from bconv.ops.cpu import native
 from bconv.ops.pool import PoolCall
 
@@ -18,6 +18,13 @@ def covers(call: PoolCall) -> bool:
 
 def pays_off(call: PoolCall, training: bool) -> bool:
     return call.kept_bytes() * call.size**2 >= 100_000
+
+
+def loses_to_eager_torch(call: PoolCall, training: bool) -> bool:
+    """torch takes all of a pixel's channels at once, which wins where windows hardly overlap."""
+    overlap, channels = (2, 16) if training else (1, 64)
+    small = call.size <= min(4, overlap * call.stride)
+    return small and call.x.shape[1] >= channels and is_channels_last(call.x)
 
 
 def forward(call: PoolCall, out: Tensor, kept: Tensor | None) -> None:
