@@ -116,7 +116,7 @@ def _checked(who: str, actual: Tensor, expected: Tensor) -> dict[str, float]:
 
 
 def _normal(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(1))
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1), device="cpu")
 
 
 def spectra_cases(device: str) -> dict[str, Case]:

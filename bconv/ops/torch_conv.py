@@ -66,7 +66,7 @@ def _unfolded(call: "ConvCall") -> Tensor:
     """torch's float64 convolution unfolds x in each branch and pass, and copies the weights."""
     count, channels, height, width = call.output_shape()
     geometry = (call.weight_u.shape[2:], call.dilation, call.padding, call.stride)
-    patches = F.unfold(call.x, *map(tuple, geometry)).mT
+    patches = F.unfold(call.x, *map(tuple, geometry)).mT.contiguous()
     pairs = zip(call.weights(), call.biases(), strict=True)
     y = gate([F.linear(patches, weight.flatten(1), bias) for weight, bias in pairs])
     y = y.view(count, height, width, channels).permute(0, 3, 1, 2)

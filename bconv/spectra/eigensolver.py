@@ -83,6 +83,10 @@ _WORK = Work(
 
 
 def _eigh(cores: Tensor) -> tuple[Tensor, Tensor]:
+    if cores.is_cuda and cores.dtype == torch.float32:
+        # In float32, cuSOLVER's Jacobi method stops at errors of 1e-5 and more.
+        values, vectors = _eigh(cores.double())
+        return values.float(), vectors.float()
     # LAPACK reduces the upper triangle a few percent faster than the lower.
     values, columns = torch.linalg.eigh(cores, "U")
     return values, columns.mT

@@ -3,7 +3,7 @@
 u and v are [C, D], mix is [M, C] and out is [M, D, D], all contiguous. The time goes into writing
 out, so every element is written once and nothing of its size is read. A program forms one tile on
 or above the diagonal and stores it twice, the second time transposed. That halves the arithmetic,
-and makes the result symmetric bit for bit however multiply-adds are fused.
+and makes the result symmetric bit for bit.
 """
 
 import triton
@@ -80,4 +80,6 @@ def symmetric_forms(u: Tensor, v: Tensor, mix: Tensor | None, out: Tensor) -> No
         TILE=TILE,
         STEP=CHANNELS_PER_STEP,
         num_warps=8,
+        # Triton may compute the transpose anew, and would fuse the other of the two products.
+        enable_fp_fusion=False,
     )

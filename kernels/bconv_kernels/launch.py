@@ -84,7 +84,7 @@ def launch(
     tensors = _tensors(arguments.values())
     arguments["INDEX"] = tl.int64 if any(map(_needs_int64, tensors)) else tl.int32
     # Triton is changing its default.
-    arguments["enable_fp_fusion"] = True
+    arguments.setdefault("enable_fp_fusion", True)
     name = kernel.fn.__name__.strip("_").removesuffix("_kernel")
     standby, touched = idle_tensors is not None, idle_tensors or tensors
     note_launches([Launch(name, kernel, programs, arguments, dots, standby, touched)])

@@ -32,7 +32,8 @@ def published_forward(weights, frames):
 
 def check_outputs_and_gradients(agent):
     frames = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
-    weights = {k: t.double().requires_grad_() for k, t in published_state_dict(agent).items()}
+    published = published_state_dict(agent)
+    weights = {k: t.to(frames.device).double().requires_grad_() for k, t in published.items()}
     outputs, expected = agent(frames), published_forward(weights, frames)
     assert [tuple(out.shape) for out in outputs] == [(2, 15), (2,)]
     assert_close(*(torch.column_stack(each) for each in (outputs, expected)))

@@ -18,7 +18,8 @@ TOLERANCE = {
 
 
 def normal(*shape, dtype=torch.float32):
-    return torch.randn(shape).to(dtype)
+    """The same values with a GPU as without."""
+    return torch.randn(shape, device="cpu").to(torch.get_default_device(), dtype)
 
 
 def blank(shape, dtype, memory_format=torch.contiguous_format):
