@@ -17,7 +17,7 @@ BENCHMARKS = {
 }
 TESTS = {
     "kernels": ["tests/kernels", "--ignore=tests/kernels/compile"],
-    "device": ["tests/ops/test_gpu.py"],
+    "device": ["tests/ops/test_gpu.py", "tests/train/test_device.py"],
     "conv": ["tests/ops/test_conv.py", "tests/ops/test_conv_range.py"],
     "layers": [
         *("tests/ops/test_linear.py", "tests/ops/test_pool_and_stem.py"),

@@ -48,6 +48,7 @@ class Collector:
         first = environments.first_frames()
         # The last row is where the next rollout starts.
         self.frames = torch.empty(steps + 1, *first.shape, dtype=torch.uint8, device=device)
+        self._arrivals = staged(torch.empty(first.shape, dtype=torch.uint8), device)
         self._keep(first, -1)
 
     def restore(self, states: Sequence[bytes]) -> None:
@@ -76,4 +77,7 @@ class Collector:
         return Rollout(frames[:-1], actions, log_policy, values, rewards, ended)
 
     def _keep(self, frames: NDArray[np.uint8], row: int) -> None:
-        self.frames[row].copy_(staged(torch.from_numpy(frames), self.device), non_blocking=True)
+        # The wait for a step's actions has let the last upload end. torch's own copy would wake
+        # threads that then spin beside the games'.
+        np.copyto(self._arrivals.numpy(), frames)
+        self.frames[row].copy_(self._arrivals, non_blocking=True)

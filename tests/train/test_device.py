@@ -88,7 +88,7 @@ class Tape(TorchDispatchMode):
 
 
 @both_precisions
-def test_replayed_rollouts_follow_new_frames_and_weights(monkeypatch, precision):
+def test_replayed_rollouts_and_passes_follow_new_frames_and_weights(monkeypatch, precision):
     for name in ("Stream", "stream", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
@@ -96,12 +96,14 @@ def test_replayed_rollouts_follow_new_frames_and_weights(monkeypatch, precision)
     results = []
     for graphed in (False, True):
         torch.manual_seed(0)
-        trainer = make_trainer(precision=precision, learning_rate=1e-2)
+        trainer = make_trainer(precision=precision, learning_rate=1e-2, samples_per_pass=12)
         if graphed:
+            trainer.learner.most_graphs = 2
             trainer.collector.decide = device.Graphed(trainer.collector.decide)
         trainer.update(), trainer.update()
         results.append(weights(trainer.agent))
     assert trainer.collector.decide.graph.calls
+    assert [bool(each.graph.calls) for each in trainer.learner._passes.values()] == [True] * 2
     assert torch.equal(*results)
 
 
@@ -133,6 +135,7 @@ def test_choice_of_device(monkeypatch, name, gpus, rank, expected):
 
 
 @needs_gpu
+@pytest.mark.triton
 @both_precisions
 def test_cuda_graph_equals_eager_after_learning(precision):
     trainer = make_trainer("cuda", precision=precision, kernel_size=7, width=32, hidden=256)
@@ -144,6 +147,22 @@ def test_cuda_graph_equals_eager_after_learning(precision):
 
 
 @needs_gpu
+@pytest.mark.triton
+@both_precisions
+def test_learning_in_graphs_equals_learning_without(monkeypatch, precision):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    results = []
+    for most_graphs in (0, 2):
+        torch.manual_seed(0)
+        trainer = make_trainer("cuda", precision=precision, learning_rate=1e-2, samples_per_pass=12)
+        trainer.learner.most_graphs = most_graphs
+        trainer.update(), trainer.update()
+        results.append(weights(trainer.agent))
+    torch.testing.assert_close(*results)
+
+
+@needs_gpu
+@pytest.mark.triton
 @both_methods
 def test_learning_never_waits_for_the_gpu(method):
     trainer = make_trainer("cuda", method=method, kernel_size=7, width=32, hidden=256)
@@ -159,6 +178,7 @@ def test_learning_never_waits_for_the_gpu(method):
 
 
 @needs_gpu
+@pytest.mark.triton
 def test_a_run_moves_between_devices(tmp_path):
     train(tmp_path, **SHORT, device="cuda", precision="bf16")
     train(tmp_path, resume=True, steps=320, device="cpu")
