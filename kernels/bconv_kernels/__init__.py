@@ -8,12 +8,14 @@ from .candidates import DTYPES, conv_candidates, linear_candidates
 from .pool import LARGEST_POOL, max_pool_backward, max_pool_forward
 from .problem import Candidate, Problem, conv_problem, linear_problem
 from .stem import stem_backward, stem_forward
+from .stem_unfused import can_unfuse, unfused_stem_backward, unfused_stem_forward
 
 __all__ = [
     "DTYPES",
     "LARGEST_POOL",
     "Candidate",
     "Problem",
+    "can_unfuse",
     "conv_candidates",
     "conv_problem",
     "linear_candidates",
@@ -22,4 +24,6 @@ __all__ = [
     "max_pool_forward",
     "stem_backward",
     "stem_forward",
+    "unfused_stem_backward",
+    "unfused_stem_forward",
 ]

@@ -272,6 +272,7 @@ def _max_pool_gradient_kernel(
     out_size: Size,
     POOL: tl.constexpr,
     CHANNELS: tl.constexpr,
+    TF32: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_P: tl.constexpr,
     INDEX: tl.constexpr,
@@ -283,13 +284,19 @@ def _max_pool_gradient_kernel(
     for pixel in tl.static_range(len(pixels)):
         h, w, exists, total = pixels[pixel]
         target = address(grad_x, n, c, h, w)
-        tl.store(target, narrow(total, target.dtype.element_ty, False), exists & (c < CHANNELS))
+        tl.store(target, narrow(total, target.dtype.element_ty, TF32), exists & (c < CHANNELS))
 
 
 def max_pool_backward(
-    grad: Tensor, argmax: Tensor, kernel: int, stride: int, padding: int, grad_x: Tensor
+    grad: Tensor,
+    argmax: Tensor,
+    kernel: int,
+    stride: int,
+    padding: int,
+    grad_x: Tensor,
+    tf32: bool = False,
 ) -> None:
-    """Overwrite `grad_x`."""
+    """Overwrite `grad_x`, on request rounded for tl.dot."""
     pool, (batch, channels) = checked_pool(kernel, stride, padding), grad_x.shape[:2]
     cells = pool.cells(size_of(grad_x))
     count = batch * cells.height * cells.width
@@ -306,6 +313,7 @@ def max_pool_backward(
         out_size=size_of(grad),
         POOL=pool,
         CHANNELS=channels,
+        TF32=tf32,
         BLOCK_C=block_c,
         BLOCK_P=block_p,
     )

@@ -34,14 +34,11 @@ class _Block:
 
 
 class _Part:
-    """A recorded tensor's place in its block. Triton takes whatever has a `data_ptr`."""
+    """A recorded tensor's place in its block."""
 
     def __init__(self, block: _Block, recorded: Tensor) -> None:
         self.block, self.shape, self.strides = block, recorded.shape, recorded.stride()
         self.offset = recorded.data_ptr() - block.origin
-
-    def data_ptr(self) -> int:
-        return self.block.tensor.data_ptr() + self.offset
 
     def view(self) -> Tensor:
         base = self.block.tensor
@@ -101,7 +98,7 @@ class Replay:
                 steps.append(functools.partial(_call_torch, **arguments))
             else:
                 steps += [functools.partial(self._allocate, b) for b in blocks if b not in alive]
-                steps.append(_kernel_step(launch, arguments))
+                steps.append(_kernel_step(launch, arguments, self._gpu))
             alive.update(blocks)
             spent = [block for block in blocks if last_use.get(block) is launch]
             steps += [functools.partial(setattr, block, "tensor", None) for block in spent]
@@ -119,24 +116,47 @@ def compile_together(replays: Iterable[Replay]) -> None:
     """Compile their kernels on all cores. One that fails does so again when it is replayed."""
     if INTERPRETED:
         return
-    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
-        for replay in replays:
-            with torch.cuda.device(replay._gpu):
-                for launch in replay.launches:
-                    if launch.kernel is not None:
-                        _compile(launch)
+    with ThreadPoolExecutor() as pool:
+        pending = []
+        with triton.AsyncCompileMode(pool, ignore_errors=True):
+            for replay in replays:
+                with torch.cuda.device(replay._gpu):
+                    pending += [_compile(launch) for launch in replay.launches if launch.kernel]
+        # Triton 3.6 also builds a launcher for each in C, which it keeps on disk.
+        for kernel in {each.kernel for each in pending if isinstance(each, triton.FutureKernel)}:
+            if kernel is not None:
+                pool.submit(triton.runtime.driver.active.launcher_cls, kernel.src, kernel.metadata)
 
 
 def _compile(launch: Launch) -> Any:
     return launch.kernel.warmup(**launch.arguments, grid=(launch.programs,))
 
 
-def _kernel_step(launch: Launch, arguments: dict[str, Any]) -> Callable[[], None]:
+def _kernel_step(launch: Launch, arguments: dict[str, Any], gpu: int) -> Callable[[], None]:
     if INTERPRETED:
         interpret = torch.no_grad()(launch.kernel[(launch.programs,)])
         return lambda: interpret(**tree_map_only(_Part, _Part.view, arguments))
-    run = _compile(launch)[launch.programs, 1, 1]
-    return functools.partial(run, *(arguments[name] for name in launch.kernel.arg_names))
+    kernel, current_stream = _compile(launch), triton.runtime.driver.active.get_current_stream
+    run, grid = kernel.run, (launch.programs, 1, 1)
+    # As torch.compile starts a kernel: without a description for Triton's hooks, or those hooks.
+    handles = (kernel.function, kernel.packed_metadata, None, None, None)
+    places: list[tuple[list[Any], int, _Block, int]] = []
+
+    def as_lists(values: Iterable[Any]) -> list[Any]:
+        listed = [as_lists(value) if isinstance(value, tuple) else value for value in values]
+        parts = ((i, part) for i, part in enumerate(listed) if isinstance(part, _Part))
+        places.extend((listed, i, part.block, part.offset) for i, part in parts)
+        return listed
+
+    values = as_lists(arguments[name] for name in launch.kernel.arg_names)
+
+    def step() -> None:
+        # Triton asks the driver about any pointer that is not a plain integer.
+        for listed, i, block, offset in places:
+            listed[i] = block.tensor.data_ptr() + offset
+        run(*grid, current_stream(gpu), *handles, *values)
+
+    return step
 
 
 @torch.no_grad()

@@ -258,7 +258,7 @@ def _synthesise_taps_kernel(
     point = tl.arange(0, BLOCK_POINTS).to(INDEX)[:, None]
     live = (point < points) & (index < count)[None, :]
     total = tl.full((BLOCK_POINTS, BLOCK), 0, tl.float32)
-    for split in range(splits):
+    for split in tl.range(splits, loop_unroll_factor=8):
         total += tl.load(
             partials + (split * points + point) * count + index[None, :], live, other=0
         )
@@ -272,7 +272,7 @@ def synthesise_taps(
     partials: Tensor, table: Tensor, points: int, taps: int, channels: int, out: Tensor
 ) -> None:
     """Sum partials [splits, point, ..., channel] into `out` [..., tap, channel], in float32."""
-    count, block = out.numel() // taps, 4096 // table.shape[1]
+    count, block = out.numel() // taps, 1024 // table.shape[1]
     launch(
         _synthesise_taps_kernel,
         cdiv(count, block),

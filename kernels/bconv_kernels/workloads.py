@@ -12,6 +12,7 @@ from .pool import max_pool_backward, max_pool_forward
 from .precision import tf32_switches, uses_tf32
 from .problem import Candidate, conv_problem, linear_problem
 from .stem import stem_backward, stem_forward
+from .stem_unfused import can_unfuse, unfused_stem_backward, unfused_stem_forward
 
 PRECISIONS = {
     "tf32": torch.float32,
@@ -46,7 +47,7 @@ def bimpala_workloads(precision: str, batch: int = BATCH) -> list[Workload]:
     dtype = PRECISIONS[precision]
     with tf32_switches(conv=precision == "tf32", matmul=precision == "tf32"):
         return [
-            _stem(batch, dtype),
+            *_stems(batch, dtype),
             *(_pool(batch, side, dtype) for side in (32, 16)),
             *(workload for side in (32, 16, 8) for workload in _blocks(batch, side, dtype)),
             *_linears(batch, dtype),
@@ -61,15 +62,19 @@ def _map(batch: int, side: int, dtype: torch.dtype, channels: int = CHANNELS) ->
     return _empty(dtype, batch, side, side, channels).permute(0, 3, 1, 2)
 
 
-def _stem(batch: int, dtype: torch.dtype) -> Workload:
+def _stems(batch: int, dtype: torch.dtype) -> Iterator[Workload]:
     frames = _empty(torch.uint8, batch, 64, 64, 3)
     weight, bias = _empty(dtype, CHANNELS, 3, KERNEL, KERNEL), _empty(dtype, CHANNELS)
     out, argmax = _map(batch, 32, dtype), _map(batch, 32, torch.uint8)
-    with record() as forward:
-        stem_forward(frames, weight, bias, *POOL, out, argmax, uses_tf32(weight))
-    with record() as backward:
-        stem_backward(out, frames, argmax, *POOL, weight, bias, uses_tf32(weight))
-    return Workload("stem", "fused", forward, backward, 2 * batch * 64 * 64 * weight.numel())
+    tf32, launchers = uses_tf32(weight), [("fused", stem_forward, stem_backward)]
+    if can_unfuse(frames, weight, tf32):
+        launchers.append(("unfused", unfused_stem_forward, unfused_stem_backward))
+    for name, run_forward, run_backward in launchers:
+        with record() as forward:
+            run_forward(frames, weight, bias, *POOL, out, argmax, tf32)
+        with record() as backward:
+            run_backward(out, frames, argmax, *POOL, weight, bias, tf32)
+        yield Workload("stem", name, forward, backward, 2 * batch * 64 * 64 * weight.numel())
 
 
 def _pool(batch: int, side: int, dtype: torch.dtype) -> Workload:

@@ -100,3 +100,36 @@ def test_stem_without_bias_or_argmax():
     kernels.stem_forward(frames, weight, None, 2, 2, 0, out, None)
     expected = F.max_pool2d(F.conv2d(exact(frames).permute(0, 3, 1, 2) / 255, exact(weight)), 2)
     assert_close({"out": out}, {"out": expected}, TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize(
+    ("frames", "shape", "pool", "dtype"),
+    [
+        ((2, 9, 12, 3), (32, 7, 7), (7, 2, 3), torch.float32),
+        ((3, 2, 46, 1), (3, 1, 5), (2, 1, 0), torch.float32),
+        ((1, 4, 6, 4), (5, 5, 3), (3, 2, 1), torch.float16),
+        ((1, 4, 2, 3), (4, 3, 3), (2, 2, 0), torch.bfloat16),
+    ],
+    ids=["bimpala", "two blocks of lines", "float16", "bfloat16"],
+)
+@pytest.mark.parametrize("tf32", [False, True])
+def test_unfused_stem(frames, shape, pool, dtype, tf32):
+    frames, tf32 = torch.randint(256, frames, dtype=torch.uint8), tf32 and dtype == torch.float32
+    weight = normal(shape[0], *shape[1:], frames.shape[3], dtype=dtype).permute(0, 3, 1, 2)
+    bias = normal(shape[0], dtype=dtype)
+    parameters = [exact(weight).requires_grad_(), exact(bias).requires_grad_()]
+    full = F.conv2d(exact(frames).permute(0, 3, 1, 2) / 255, *parameters, padding="same")
+    pooled, indices = F.max_pool2d(full, *pool, return_indices=True)
+    grad = normal(*pooled.shape, dtype=dtype)
+    pooled.backward(exact(grad))
+    expected = {"out": pooled.detach(), "weight": parameters[0].grad, "bias": parameters[1].grad}
+
+    actual = {key: blank(value.shape, dtype) for key, value in expected.items()}
+    argmax = blank(pooled.shape, torch.uint8, CHANNELS_LAST)
+    kernels.unfused_stem_forward(frames, weight, bias, *pool, actual["out"], argmax, tf32)
+    winners = codes(indices, frames.shape[2]).contiguous(memory_format=CHANNELS_LAST)
+    gradients = actual["weight"], actual["bias"]
+    kernels.unfused_stem_backward(grad, frames, winners, *pool, *gradients, tf32)
+    assert_close(actual, expected, TOLERANCE[torch.float16 if tf32 else dtype])
+    if dtype == torch.float32 and not tf32:
+        assert torch.equal(argmax, winners)

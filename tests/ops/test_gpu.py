@@ -103,12 +103,13 @@ def test_a_kernel_that_is_wrong_never_serves(selecting, monkeypatch):
 def test_every_other_kernel_passes_its_trial(selecting, dtype):
     window = Window(3, 2, 1)
     model = torch.nn.Sequential(Stem(3, 2, 3, window), MaxPool(window), FCBilinear(2, 3, True))
-    model.to(dtype)(torch.randint(256, (1, 3, 5, 3), dtype=torch.uint8)).sum().backward()
+    model.to(dtype)(torch.randint(256, (1, 3, 6, 3), dtype=torch.uint8)).sum().backward()
     b_sym(model[2])
     decompose(model[2], torch.ones(1, 3))
     passes = [f"{op} {way}" for op in ("stem", "pool", "linear") for way in ("forward", "backward")]
     checked = {work for work, name in selecting if name in ("triton", "direct-64")}
     assert checked == {*passes, "dense forms", "eigenpairs"}
+    assert (("stem backward", "unfused") in selecting) == (dtype != torch.float32)
 
 
 def test_torch_takes_over_from_the_first_call_where_it_is_faster(selecting, monkeypatch):

@@ -17,14 +17,14 @@ from bconv.ops.backends import forced_backend
 from bconv.ops.gpu import store
 from bconv.ops.gpu.device import is_capturing
 from bconv.ops.gpu.trials import DeviceFaultError, Trials
-from bconv.ops.gpu.work import PLAIN, TRITON, Inputs, Outs, Run, Work, signature
+from bconv.ops.gpu.work import PLAIN, TRITON, UNFUSED, Inputs, Outs, Run, Work, signature
 
 VARIABLE = "BCONV_GPU_CANDIDATE"
 FASTEST = "fastest"
 STACKED = "stacked"
 # A name without its suffix stands for the best guess of its family.
 SETTINGS = (
-    *(FASTEST, TRITON, PLAIN, STACKED),
+    *(FASTEST, TRITON, PLAIN, STACKED, UNFUSED),
     *("direct", "direct-64", "direct-128", "direct-256"),
     *("spectral", "spectral-128", "spectral-256", "spectral-sliding"),
 )

@@ -15,8 +15,10 @@ Run = Callable[[Inputs, Outs], None]
 
 # The candidate that uses no Triton.
 PLAIN = "torch"
-# The name of an operation's only Triton algorithm.
+# The name of an operation's only or first Triton algorithm.
 TRITON = "triton"
+# The stem's second one.
+UNFUSED = "unfused"
 
 
 @dataclass(frozen=True, eq=False)

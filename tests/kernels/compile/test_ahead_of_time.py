@@ -86,7 +86,7 @@ def test_other_convolutions(
     with record() as launches:
         candidate.forward(x, weights, biases, out, saved)
         candidate.backward(out, x, weights, saved, x, weights, biases)
-    for launch in launches:
+    for launch in filter(lambda launch: launch.kernel, launches):
         compile_and_fit(launch, capability)
 
 
