@@ -92,7 +92,7 @@ def _convolve_kernel(
         program = tl.cast(turn, INDEX)
         column, rest = block_indices(program, COLUMNS, BLOCK_COLUMNS)
         group, block = rest % source.groups, rest // source.groups
-        plane = 0 if planes == 1 else block // tl.cdiv(pixels, BLOCK_P)
+        plane = block // tl.cdiv(pixels, BLOCK_P)
         pixel = (block - plane * tl.cdiv(pixels, BLOCK_P)) * BLOCK_P + tl.arange(0, BLOCK_P)
         n, h, w = unravel(plane * pixels + pixel, size.height, size.width)
         live, wanted = keep_flagged(flags, n, pixel < pixels)
