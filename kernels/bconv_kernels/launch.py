@@ -1,6 +1,6 @@
 """The one way in which kernels are started, and a recorder that lists them instead."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -102,7 +102,16 @@ def call_torch(
     note_launches([Launch("torch", None, 0, arguments, dots, False, [*inputs, out])])
     if not out.is_meta:
         with torch.no_grad():
-            out.copy_(function(*inputs))
+            out.copy_(without_autocast(function, inputs))
+
+
+def without_autocast(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    """The kernel that reads the result was compiled for the inputs' type."""
+    device = inputs[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return function(*inputs)
+    with torch.autocast(device, enabled=False):
+        return function(*inputs)
 
 
 def contiguous(tensor: Tensor) -> Tensor:

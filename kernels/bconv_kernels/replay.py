@@ -5,6 +5,7 @@ run. Their decisions depend on layouts alone, so they are recorded once, on meta
 only allocates the temporaries and hands addresses to the compiled kernels.
 """
 
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +17,7 @@ import triton
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .launch import Launch, note_launches, record
+from .launch import Launch, note_launches, record, without_autocast
 from .precision import INTERPRETED
 
 # Triton compiles another kernel for a pointer that is not a multiple of it.
@@ -114,8 +115,12 @@ class Replay:
 
 def compile_together(replays: Iterable[Replay]) -> None:
     """Compile their kernels on all cores. One that fails does so again when it is replayed."""
-    if INTERPRETED:
-        return
+    if not INTERPRETED:
+        # After Ctrl-C, Triton 3.6 leaves its mode set in the context, and refuses another.
+        contextvars.copy_context().run(_compile_on_threads, replays)
+
+
+def _compile_on_threads(replays: Iterable[Replay]) -> None:
     with ThreadPoolExecutor() as pool:
         pending = []
         with triton.AsyncCompileMode(pool, ignore_errors=True):
@@ -162,7 +167,8 @@ def _kernel_step(launch: Launch, arguments: dict[str, Any], gpu: int) -> Callabl
 @torch.no_grad()
 def _call_torch(function: Callable[..., Tensor], inputs: Sequence[_Part], out: _Part) -> None:
     """The result's memory takes the place of a temporary, or of a given tensor that has its own."""
-    result, given = function(*(part.view() for part in inputs)), out.block.tensor
+    tensors, given = [part.view() for part in inputs], out.block.tensor
+    result = without_autocast(function, tensors)
     axes = zip(out.shape, out.strides, result.stride(), strict=True)
     if any(size > 1 and wanted != stride for size, wanted, stride in axes):
         result = result.new_empty_strided(out.shape, out.strides).copy_(result)

@@ -84,3 +84,15 @@ def test_a_view_is_written_where_it_lies(rows):
     expected = torch.zeros(5, 4)
     expected[rows] = 2 * x[rows]
     assert torch.equal(whole, expected)
+
+
+def test_autocast_does_not_reach_a_call_to_torch():
+    def square(x, out):
+        call_torch(torch.matmul, x, x, out=out)
+
+    x, replayed, direct = normal(4, 4), torch.empty(4, 4), torch.empty(4, 4)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        Replay(square, (x, replayed))((x, replayed))
+        square(x, direct)
+    assert torch.equal(replayed, x @ x)
+    assert torch.equal(direct, x @ x)
