@@ -32,7 +32,9 @@ def form_similarity(a: Spectrum, b: Spectrum, *, pairwise: bool = False) -> Tens
     with full_precision(a.vectors.device):
         if not pairwise:
             return cosines(slice(None))
-        if span := shared_span(a.vectors):
+        # The span costs two of b's directions, and gives each of them a matrix of a's rank.
+        worthwhile = len(b) > 2 and b.vectors.shape[1] >= a.vectors.shape[1]
+        if worthwhile and (span := shared_span(a.vectors)):
             first = span.coordinates.mT @ (weights_a[:, :, None] * span.coordinates)
             projected = b.vectors @ span.basis.T
             second = projected.mT @ (weights_b[:, :, None] * projected)

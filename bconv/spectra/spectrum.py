@@ -110,13 +110,18 @@ class Spectrum:
         """[N, m, r, H, W]: filter ∗ x + offset, with the layer's stride, padding and dilation."""
         x = self.patches.as_input(x, self.vectors)
         axis = self.patches.channel_axis
-        # Finding the span costs as much as 2·r patches. Reading a value would stop a tracer.
+        # Finding the span costs as much as 2·r patches.
         many = x.numel() // x.shape[axis] >= PATCHES_PER_FILTER * self.vectors.shape[1]
-        if many and not torch.compiler.is_compiling() and (span := shared_span(self.vectors)):
-            on_basis = self.patches.respond(x, span.basis).movedim(axis, -1)
-            responses = F.linear(on_basis, span.coordinates.flatten(0, 1)).movedim(-1, axis)
-        else:
+        if not (many and (span := shared_span(self.vectors))):
             responses = self.patches.respond(x, self.vectors.flatten(0, 1))
+        elif self.patches.is_conv:
+            maps = self.patches.respond(x, span.basis)
+            responses = span.coordinates.flatten(0, 1) @ maps.flatten(-2)
+            responses = responses.unflatten(-1, maps.shape[-2:])
+        else:
+            responses = F.linear(
+                self.patches.respond(x, span.basis), span.coordinates.flatten(0, 1)
+            )
         return responses.unflatten(axis, self.eigenvalues.shape)
 
     def contributions(self, x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from bconv import BConv2D, FCBilinear, b_sym, decompose, form_similarity
 from bconv.spectra.span import shared_span
@@ -34,6 +35,7 @@ def test_activations_on_many_patches(k, batched, mode):
     expected = F.conv2d(padded, s.filters.flatten(0, 1).double(), s.offsets.flatten().double())
     expected, actual = expected.unflatten(-3, (9, k)), s.activations(x)
     assert_close(actual, expected)
+    assert actual.is_contiguous()
     grad = torch.randn_like(actual)
     assert_close(*(torch.autograd.grad(y, x, grad.to(y))[0] for y in (actual, expected)))
 
@@ -51,3 +53,8 @@ def test_pairwise_similarity_of_many_directions():
         for layer, s in zip(layers, (a, b), strict=True)
     )
     assert (form_similarity(a, b, pairwise=True) - first @ second.T).abs().max() < 1e-6
+
+
+def test_activations_on_many_rows_can_be_traced():
+    s, x = spectrum_of(FCBilinear(20, 3)), torch.randn(2, 63, 20)
+    assert_close(make_fx(lambda x: s.activations(x))(x[0])(x[1]), s.activations(x[1]).double())
