@@ -78,7 +78,7 @@ class Operator:
         ordinary = not (compiling or torch.jit.is_tracing()) and _ORDINARY_TYPES.issuperset(
             map(type, tensors)
         )
-        if not ordinary:
+        if not ordinary or call.x is None:
             call.check()
         training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         transformed = is_transformed(tensors)

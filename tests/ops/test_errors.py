@@ -34,6 +34,7 @@ FRAMES = torch.zeros(1, 8, 8, 4, dtype=torch.uint8)
         (lambda: bconv2d(X, W, W, groups=4), "groups must divide"),
         (lambda: bconv2d(X, W, W, padding=1, residual=True), "residual=True"),
         (lambda: bilinear_linear(X, W[:, :, 0, 0], W[:, :, 0, 0]), "x has 8 features"),
+        (lambda: max_pool2d(None, 2, 2), "x must be a tensor"),
         (lambda: max_pool2d(X, 17, 1), "window must be 1 to 16"),
         (lambda: max_pool2d(X, 3, 1, 2), "padding must be 0 to 1"),
         (lambda: max_pool2d(X, 9, 1), "too small"),
