@@ -33,6 +33,8 @@ class Job(NamedTuple):
     run: Callable[[], object]
     # Raises ArithmeticError on wrong values, and otherwise returns the errors.
     check: Callable[[], dict[str, float]]
+    # Frees what the job holds between runs, so that its peak memory counts that too.
+    release: Callable[[], None] = lambda: None
 
 
 class Case(Protocol):
@@ -150,7 +152,7 @@ class PPOCase:
         acting = network_case("", lambda: (original, frames), setting, backward=False)
         check = acting.job(implementation).check
         if self.plays:
-            return Job(applied(ppo.update, setting, implementation), check)
+            return Job(applied(ppo.update, setting, implementation), check, ppo.release_graphs)
         player = PPO(original.to(setting.device), environments, config)
         samples, _ = player.play(ppo.generator(), Clock())
         rows = torch.arange(config.steps_per_update, device=setting.device)

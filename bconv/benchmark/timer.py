@@ -35,19 +35,19 @@ def measure(name: str, case: Case, seconds: float, on_gpu: bool = False) -> Case
     # Past a few recompilations of one function, torch.compile would quietly run it eagerly.
     torch.compiler.reset()
     with torch._dynamo.config.patch(recompile_limit=64):
-        runs, errors, failures = {}, {}, {}
+        jobs, errors, failures, peaks = {}, {}, {}, {}
         for each in case.implementations:
             job = case.job(each)
             try:
-                errors[each], runs[each.name] = job.check(), job.run
+                errors[each], jobs[each.name] = job.check(), job
             except Exception as error:  # one candidate's failure must not cost the others' times
                 if not each.candidate:
                     raise
                 failures[each.candidate] = f"{type(error).__name__}: {error}"
-        times = interleaved_seconds(runs, seconds)
-        peaks = {
-            name: (peak_gpu_bytes if on_gpu else peak_bytes)(run) for name, run in runs.items()
-        }
+        times = interleaved_seconds({who: job.run for who, job in jobs.items()}, seconds)
+        for who, job in jobs.items():
+            job.release()
+            peaks[who] = (peak_gpu_bytes if on_gpu else peak_bytes)(job.run)
     measurements = [
         Measurement(
             each.name, each.plain, times[each.name], peaks[each.name], found, each.candidate

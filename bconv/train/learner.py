@@ -1,6 +1,5 @@
 """Epochs of gradient steps on one rollout's samples. Nothing here waits for the device."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +12,6 @@ from bconv.train.optimiser import Optimiser
 from bconv.train.ranks import Ranks
 
 _SAMPLES_PER_PASS = {"cpu": 256, "cuda": 4096}
-# Each holds a pass's memory for good.
-_MOST_GRAPHS = 2
 
 
 class Losses(NamedTuple):
@@ -44,8 +41,8 @@ class Learner:
         self.pass_size = config.samples_per_pass or _SAMPLES_PER_PASS[self.device.type]
         self.parameters = dict(agent.named_parameters())
         self.optimiser = Optimiser(self.parameters, config)
-        self.most_graphs = _MOST_GRAPHS if self.device.type == "cuda" else 0
-        self._passes: dict[tuple[int, int], Graphed] = {}
+        # A pass's launches take Python longer than they run on a GPU.
+        self.gradients = Graphed(self._gradients, self.device)
 
     def learn(self, samples: Any, generator: torch.Generator, learning_rate: float) -> Tensor:
         """The mean of what `step` returns, so one non-finite step shows in it."""
@@ -63,45 +60,39 @@ class Learner:
         config, parts = self.config, rows.split(self.pass_size)
         totals: list[Tensor] = []
         for part_rows in parts:
-            run = self._pass_for(type(samples), len(part_rows), len(rows))
-            results = run(*(column.index_select(0, part_rows) for column in samples))
+            columns = (column.index_select(0, part_rows) for column in samples)
+            results = self.gradients(type(samples), len(rows), *columns)
             if totals:
                 torch._foreach_add_(totals, list(results))
             else:  # a graph's next replay would overwrite them
                 totals = [each.clone() if len(parts) > 1 else each for each in results]
         terms, *gradients = totals
-        for parameter, gradient in zip(self.parameters.values(), gradients, strict=True):
+        for parameter, gradient in zip(self._trained, gradients, strict=True):
             parameter.grad = gradient
         if self.ranks.count > 1:
             self._average_gradients()
-        norm = nn.utils.clip_grad_norm_(self.parameters.values(), config.max_gradient_norm)
+        norm = nn.utils.clip_grad_norm_(self._trained, config.max_gradient_norm)
         self.optimiser.step()
         return torch.cat([terms, norm[None]])
 
-    def _pass_for(self, kind: Any, rows: int, minibatch: int) -> Callable[..., Sequence[Tensor]]:
-        """On a GPU, a pass is one CUDA graph: its launches take Python longer than they run."""
-        if (rows, minibatch) not in self._passes:
-            run = functools.partial(self._gradients, kind, minibatch)
-            if len(self._passes) == self.most_graphs:
-                return run
-            self._passes[rows, minibatch] = Graphed(run)
-        return self._passes[rows, minibatch]
+    @property
+    def _trained(self) -> list[Any]:
+        return [parameter for parameter in self.parameters.values() if parameter.requires_grad]
 
     def _gradients(self, kind: Any, minibatch: int, *columns: Tensor) -> Sequence[Tensor]:
         """These samples' shares of the minibatch's three losses, and then of each gradient."""
         config, part = self.config, kind(*columns)
-        parameters: list[Any] = list(self.parameters.values())
-        for parameter in parameters:
+        for parameter in self._trained:
             parameter.grad = None
         terms = torch.stack(self.losses(*self.forward(part.frames), part)).sum(1) / minibatch
         policy, value, bonus = terms
         (policy + config.value_weight * value - config.entropy_weight * bonus).backward()
-        return [terms.detach(), *(parameter.grad for parameter in parameters)]
+        return [terms.detach(), *(parameter.grad for parameter in self._trained)]
 
     def _average_gradients(self) -> None:
         # One buffer in a fixed order. DistributedDataParallel regroups its buffers after a step,
         # so a resumed run would sum in another order.
-        parameters: list[Any] = list(self.parameters.values())
+        parameters = self._trained
         flat = self.ranks.average(torch.cat([p.grad.flatten() for p in parameters]))
         for p, grad in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
             p.grad = grad.view_as(p)

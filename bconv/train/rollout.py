@@ -1,7 +1,7 @@
 """Plays the agent's policy and records what happened."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,9 +42,7 @@ class Collector:
         self, forward: Forward, environments: Environments, steps: int, device: torch.device
     ) -> None:
         self.environments, self.steps, self.device = environments, steps, device
-        self.decide: Callable[..., Sequence[Tensor]] = functools.partial(decide, forward)
-        if device.type == "cuda":
-            self.decide = Graphed(self.decide)
+        self.decide = Graphed(functools.partial(decide, forward), device)
         first = environments.first_frames()
         # The last row is where the next rollout starts.
         self.frames = torch.empty(steps + 1, *first.shape, dtype=torch.uint8, device=device)

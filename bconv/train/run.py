@@ -54,6 +54,7 @@ def open_run(
 
         # Settings that fail do so here, before the folder changes.
         run = Run(folder, *ranks.on_leader(prepare), place, ranks)
+        stack.callback(run.trainer.release_graphs)
 
         def claim() -> None:
             if not resume:

@@ -64,6 +64,12 @@ class Trainer(ABC):
     def value_unit(self) -> float:
         """The game's points that a value of 1 stands for."""
 
+    def release_graphs(self) -> None:
+        """Frees a GPU's graphs and the gradients in them. Another update would capture anew."""
+        self.agent.zero_grad()
+        self.learner.gradients.graphs.clear()
+        self.collector.decide.graphs.clear()
+
     def select(self, samples: Any, generator: torch.Generator) -> Any:
         """The samples to learn from."""
         return samples

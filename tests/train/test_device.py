@@ -68,6 +68,15 @@ def test_bf16_computes_in_bfloat16_and_keeps_float32_weights():
     assert not torch.equal(weights(trainer.agent), before)
 
 
+def test_frozen_weights_stay():
+    trainer = make_trainer(samples_per_pass=12)
+    trainer.agent.conv.requires_grad_(False)
+    before = weights(trainer.agent.conv), weights(trainer.agent)
+    trainer.update()
+    assert torch.equal(weights(trainer.agent.conv), before[0])
+    assert not torch.equal(weights(trainer.agent), before[1])
+
+
 class Tape(TorchDispatchMode):
     """As a CUDA graph does, it replays the recorded operators on the same memory, and no Python."""
 
@@ -89,7 +98,7 @@ class Tape(TorchDispatchMode):
 
 @both_precisions
 def test_replayed_rollouts_and_passes_follow_new_frames_and_weights(monkeypatch, precision):
-    for name in ("Stream", "stream", "current_stream"):
+    for name in ("Stream", "stream", "current_stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
     monkeypatch.setattr(torch.cuda, "graph", lambda tape, **options: tape)
@@ -97,14 +106,14 @@ def test_replayed_rollouts_and_passes_follow_new_frames_and_weights(monkeypatch,
     for graphed in (False, True):
         torch.manual_seed(0)
         trainer = make_trainer(precision=precision, learning_rate=1e-2, samples_per_pass=12)
-        if graphed:
-            trainer.learner.most_graphs = 2
-            trainer.collector.decide = device.Graphed(trainer.collector.decide)
+        trainer.learner.gradients.enabled = trainer.collector.decide.enabled = graphed
         trainer.update(), trainer.update()
         results.append(weights(trainer.agent))
-    assert trainer.collector.decide.graph.calls
-    assert [bool(each.graph.calls) for each in trainer.learner._passes.values()] == [True] * 2
+    graphs = trainer.collector.decide.graphs, trainer.learner.gradients.graphs
+    assert [*map(len, graphs)] == [1, 2]
     assert torch.equal(*results)
+    trainer.release_graphs()
+    assert not any(graphs)
 
 
 @pytest.mark.parametrize(
@@ -152,10 +161,10 @@ def test_cuda_graph_equals_eager_after_learning(precision):
 def test_learning_in_graphs_equals_learning_without(monkeypatch, precision):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     results = []
-    for most_graphs in (0, 2):
+    for graphed in (False, True):
         torch.manual_seed(0)
         trainer = make_trainer("cuda", precision=precision, learning_rate=1e-2, samples_per_pass=12)
-        trainer.learner.most_graphs = most_graphs
+        trainer.learner.gradients.enabled = graphed
         trainer.update(), trainer.update()
         results.append(weights(trainer.agent))
     torch.testing.assert_close(*results)
