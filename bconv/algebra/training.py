@@ -76,13 +76,13 @@ class Ensemble:
         self._batches = self._endless_batches()
 
         example = self.validation.new_zeros(3, plan.seeds, self.batch)
-        # In their gradients' layout, which spares the optimiser a copy of each.
+        # In their gradients' layout, since the fused optimiser pairs elements by their place.
         gradients = self._gradients(example, *self.weights.values())
         for (name, weight), gradient in zip(self.weights.items(), gradients, strict=True):
             self.weights[name] = torch.empty_like(gradient).copy_(weight.detach()).requires_grad_()
         weights = list(self.weights.values())
-        trace = make_fx(lambda *tensors: self._gradients(*tensors))(example, *weights)
-        self._traced = _without_idle_views(trace).forward
+        trace = make_fx(lambda *tensors: _as_stored(self._gradients(*tensors)))(example, *weights)
+        self._traced, weights = _without_idle_views(trace).forward, _as_stored(weights)
         averages, squares = ([torch.zeros_like(weight) for weight in weights] for _ in range(2))
         self._adamw = functools.partial(
             adamw,
@@ -135,6 +135,11 @@ class Ensemble:
         while True:
             entries = torch.stack([data.epoch(self.batch) for data in self.data], 1)
             yield from self.columns[:, entries].movedim(1, 0).contiguous()
+
+
+def _as_stored(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Contiguous views. The fused optimiser would copy any other gradient."""
+    return [(each if each.is_contiguous() else each.mT).detach() for each in tensors]
 
 
 def _without_idle_views(trace: fx.GraphModule) -> fx.GraphModule:
