@@ -140,9 +140,10 @@ void forward_real(const Complex* __restrict pair, Complex* first, Complex* secon
   Complex bins[N];
   dft<N>([&](int n) BCONV_INLINE_LAMBDA { return pair[n]; },
          [&](int k, Complex z) BCONV_INLINE_LAMBDA { bins[k] = z; });
-  first[0] = {bins[0].re, bins[N / 2].re};
-  second[0] = {bins[0].im, bins[N / 2].im};
-  unroll<N / 2 - 1>([&](int previous) BCONV_INLINE_LAMBDA {
+  const Complex other = bins[N % 2 ? 0 : N / 2];
+  first[0] = {bins[0].re, other.re};
+  second[0] = {bins[0].im, other.im};
+  unroll<(N - 1) / 2>([&](int previous) BCONV_INLINE_LAMBDA {
     const int k = previous + 1;
     const Complex low = 0.5f * bins[k], high = 0.5f * bins[N - k];
     first[k * stride] = {low.re + high.re, low.im - high.im};
@@ -155,8 +156,8 @@ void inverse_real(const Complex* first, const Complex* second, Index stride,
                   Complex* __restrict pair) {
   const auto bin = [&](int k) BCONV_INLINE_LAMBDA -> Complex {
     if (k == 0) return {first->re, second->re};
-    if (k == N / 2) return {first->im, second->im};
-    if (k < N / 2) return plus_i(first[k * stride], second[k * stride]);
+    if (2 * k == N) return {first->im, second->im};
+    if (2 * k < N) return plus_i(first[k * stride], second[k * stride]);
     const Complex a = first[(N - k) * stride], b = second[(N - k) * stride];
     return {a.re + b.im, b.re - a.im};
   };

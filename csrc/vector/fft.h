@@ -7,8 +7,9 @@
 
 namespace bconv::BCONV_ISA {
 
-// The inverses are not divided by N. A real signal's spectrum is kept as its first N/2 bins, with
-// bin N/2, which is real, in the imaginary part of bin 0.
+// The inverses are not divided by N. A real signal's spectrum is kept as its first ⌈N/2⌉ bins.
+// The imaginary part of bin 0 holds bin N/2, which is real; at an odd N it repeats bin 0, and the
+// inverse ignores it.
 struct Codelets {
   void (*forward)(const Complex* signal, Complex* spectrum, Index stride);
   void (*inverse)(const Complex* spectrum, Index stride, Complex* signal);

@@ -1,9 +1,10 @@
 // Two-dimensional transforms of real tiles, a few planes at a time. A plane is one vector of
 // channels.
 //
-// Rows go first, two through one complex transform. That leaves width/2 − 1 complex columns, and
-// two real ones (frequencies 0 and width/2), which again share a transform. A plane's spectrum
-// is that pair's height + 2 distinct bins, then `height` bins for each other column.
+// Rows go first, two through one complex transform. That leaves complex columns and two real ones
+// (frequencies 0 and width/2), which again share a transform. At an odd width one is real, and is
+// paired with itself. A plane's spectrum is the real columns' distinct bins, then `height` bins for
+// each other column.
 #pragma once
 
 #include "fft.h"
@@ -44,12 +45,16 @@ struct Lines {
   Lines every(Index columns) const { return {data, width, columns}; }
 };
 
-constexpr Index bins_of(Index height, Index width) { return height * width / 2 + 2; }
+constexpr Index real_columns_of(Index width) { return 2 - width % 2; }
+
+constexpr Index bins_of(Index height, Index width) {
+  return real_columns_of(width) * (height / 2 + 1) + (width - 1) / 2 * height;
+}
 
 class Transform {
  public:
   static constexpr Index scratch_size(Index height, Index width, Index planes) {
-    return planes * (width + width / 2 * (height + 1));
+    return planes * (width + ceil_div(width, 2) * (height + 1));
   }
 
   Transform(Index height, Index width, Index planes, Complex* scratch)
@@ -63,8 +68,10 @@ class Transform {
   const Index height, width;
 
   Index bins() const { return bins_of(height, width); }
-  Index columns() const { return width / 2; }
-  Index first_bin(Index column) const { return column ? column * height + 2 : 0; }
+  Index columns() const { return ceil_div(width, 2); }
+  Index first_bin(Index column) const {
+    return column ? bins() - (columns() - column) * height : 0;
+  }
 
   // fill(i, lines) sets the samples of the i-th placed row, the same ones in each; all else is 0.
   template <class Fill>
@@ -84,11 +91,11 @@ class Transform {
 
   void forward_column(Index plane, Index column, Complex* bins, Index stride) const {
     if (column) return down_.forward(column_of(plane, column), bins, stride);
-    down_.forward_real(column_of(plane, 0), bins, bins + height / 2 * stride, stride);
-    for (Index half = 0; half < 2; ++half) {
-      Complex& packed = bins[half * (height / 2) * stride];
-      bins[(height + half) * stride] = {packed.im, Vec{}};
-      packed.im = Vec{};
+    const Index reals = real_columns_of(width), half = ceil_div(height, 2) * stride;
+    down_.forward_real(column_of(plane, 0), bins, bins + (reals - 1) * half, stride);
+    for (Index i = 0; i < reals; ++i) {
+      if (height % 2 == 0) bins[reals * half + i * stride] = {bins[i * half].im, Vec{}};
+      bins[i * half].im = Vec{};
     }
   }
 
@@ -96,10 +103,11 @@ class Transform {
   void inverse_column(Index plane, Index column, Complex* bins, Index stride) {
     cleared_planes_ = 0;
     if (column) return down_.inverse(bins, stride, column_of(plane, column));
-    for (Index half = 0; half < 2; ++half) {
-      bins[half * (height / 2) * stride].im = bins[(height + half) * stride].re;
+    const Index reals = real_columns_of(width), half = ceil_div(height, 2) * stride;
+    for (Index i = 0; height % 2 == 0 && i < reals; ++i) {
+      bins[i * half].im = bins[reals * half + i * stride].re;
     }
-    down_.inverse_real(bins, bins + height / 2 * stride, stride, column_of(plane, 0));
+    down_.inverse_real(bins, bins + (reals - 1) * half, stride, column_of(plane, 0));
   }
 
   // Calls emit(i, lines) with the i-th placed row, times height·width.

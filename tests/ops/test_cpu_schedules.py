@@ -43,9 +43,9 @@ def force_plan(monkeypatch, sizes, direct=False, chunk=(0, 0), **fields):
     monkeypatch.setattr(conv, "choose_plan", forced)
 
 
-@pytest.mark.parametrize("size", _cpu.TRANSFORM_SIZES)
-def test_every_transform_size(instruction_set, monkeypatch, size):
-    force_plan(monkeypatch, (size, size), block=3, teams=1)
+@pytest.mark.parametrize("sizes", [*((n, n) for n in _cpu.TRANSFORM_SIZES), (9, 12), (12, 9)])
+def test_every_transform_size(instruction_set, monkeypatch, sizes):
+    force_plan(monkeypatch, sizes, block=3, teams=1)
     weights = torch.randn(2, 3, 2, 3, 3)
     assert_matches(bconv2d, two_convs, [torch.randn(1, 2, 53, 50), *weights], padding=1)
 

@@ -101,7 +101,9 @@ class Plan(NamedTuple):
 
 
 def bins_of(rows: Axis, columns: Axis) -> int:
-    return rows.transform * columns.transform // 2 + 2
+    """As in csrc/vector/transform.h."""
+    height, width = rows.transform, columns.transform
+    return (2 - width % 2) * (height // 2 + 1) + (width - 1) // 2 * height
 
 
 def axis_choices(shape: AxisShape) -> list[tuple[Axis, int]]:
