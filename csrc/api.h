@@ -8,10 +8,10 @@ namespace bconv {
 
 using Index = std::ptrdiff_t;
 
-// The sides of a transform that have a codelet. With a prime factor over 13, a transform costs more
-// than its fewer bins save.
-constexpr int kTransformSizes[] = {4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15, 16, 18, 20,
-                                   21, 24, 25, 27, 28, 30, 32, 33, 35, 36, 40, 42, 45, 48};
+// The sides of a transform that have a codelet. At 35, or with a prime factor over 13, a transform
+// costs more than its fewer bins save.
+constexpr int kTransformSizes[] = {4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15, 16, 18,
+                                   20, 21, 24, 25, 27, 28, 30, 32, 33, 36, 40, 42, 45, 48};
 constexpr int kLargestTransform = 48;
 // An argmax holds four bits of the row and four of the column.
 constexpr int kLargestPoolWindow = 16;
