@@ -131,10 +131,13 @@ class StemForwardPass : StemPass {
       transform_filters(transform, with_outputs_along_lanes(args_.weight), {colour, vector, 1},
                         {1, 1}, scale_, filters_of(filters_, vector, colour));
     }
+    // With fewer frames than threads, several threads share out one frame's planes.
+    const Index parts = min(vectors_, max(1, args_.threads / max(1, args_.frames.count)));
 #pragma omp for schedule(dynamic) nowait
-    for (Index image = 0; image < args_.frames.count; ++image) {
+    for (Index unit = 0; unit < args_.frames.count * parts; ++unit) {
+      const Index image = unit / parts;
       transform_frame(transform, image);
-      for (Index vector = 0; vector < vectors_; ++vector) {
+      for (Index vector = unit % parts; vector < vectors_; vector += parts) {
         for (Index t = 0; t < tiling_.per_image(); ++t) convolve(transform, tiling_[t], vector);
         pool({image, vector});
       }
