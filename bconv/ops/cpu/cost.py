@@ -22,7 +22,7 @@ WEIGHTS: Mapping[str, Mapping[str, float]] = {
         "products": 0.506,
         "chunked_products": 0.311,
         "matrices": 95.7,
-        "uncached_filter_reads": 8.4,
+        "uncached_filter_reads": 4.9,
         "filter_butterflies": 0.274,
         "uncached_filter_bins": 24.0,
         "filter_rows": 47.5,

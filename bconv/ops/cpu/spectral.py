@@ -44,7 +44,8 @@ def workspace_bytes(task: Task, plan: Plan) -> int:
 
 def counts(task: Task, plan: Plan) -> dict[str, float]:
     shape, threads, bins = task.shape, task.threads, plan.bins()
-    height, width = plan.rows.transform, plan.columns.transform
+    # Rows and columns go through the transforms in pairs, so an odd size saves only products.
+    height, width = (2 * parts(axis.transform, 2) for axis in (plan.rows, plan.columns))
     split = shares(task, plan)
     tiles, blocks = split.number * split.largest, split.blocks(plan.block)
     inputs, outputs = task.planes()
