@@ -16,6 +16,8 @@ from bconv.spectra.eigensolver import solve_with_triton
 from bconv.spectra.patches import Layer, branch_rows
 
 ERROR_LIMIT = 1e-5
+# torch's float32 eigh reaches 2e-5 on a GPU, and is still the rival to time.
+PLAIN_ERROR_LIMIT = 1e-4
 PROBES = 16
 
 
@@ -112,7 +114,8 @@ def _evaluate(values: Tensor, vectors: Tensor, patches: Tensor) -> Tensor:
 
 
 def _checked(who: str, actual: Tensor, expected: Tensor) -> dict[str, float]:
-    return checked_errors(who, {"output": actual}, {"output": expected}, {"output": ERROR_LIMIT})
+    limit = ERROR_LIMIT if who == BCONV.name else PLAIN_ERROR_LIMIT
+    return checked_errors(who, {"output": actual}, {"output": expected}, {"output": limit})
 
 
 def _normal(*shape: int) -> Tensor:

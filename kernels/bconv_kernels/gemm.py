@@ -34,7 +34,7 @@ from .indexing import (
     unravel,
 )
 from .launch import Dots, block_for, cdiv, launch, split_run
-from .precision import dot, on_tensor_cores
+from .precision import dot, on_tensor_cores, via_registers
 from .standby import any_flagged, keep_flagged, my_blocks, programs_for
 
 
@@ -188,7 +188,9 @@ def _add_pixels(
         patches = load_patches(source, group, n, h, w, live, k[None, :], WINDOW, CHANNELS)
         offset = (pixel * gated.groups + group) * COLUMNS + column[None, :]
         gradient = tl.load(gated.data + offset, live & (column < COLUMNS)[None, :], other=0)
-        sums = dot(tl.trans(patches), gradient, sums, TF32)
+        sums = dot(
+            tl.trans(via_registers(patches, TF32)), via_registers(gradient, TF32), sums, TF32
+        )
     return sums
 
 
@@ -277,6 +279,6 @@ def weight_gradient_partials(
         num_warps=8 if block_k * block_columns > 128 * 64 else 4,
         # Left to choose, ptxas spills a few registers to fit one more program.
         maxnreg=255,
-        num_stages=tile.stages,
+        num_stages=1 if tf32 else tile.stages,
     )
     return partials

@@ -64,3 +64,14 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.
         a = a.to(tl.float32)
         b = b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee")
+
+
+@triton.jit
+def via_registers(value: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    """The same TF32 values, for an operand whose summed axis is not its innermost.
+
+    wgmma needs those transposed. Left alone, Triton copies them to shared memory one by one.
+    """
+    if TF32:
+        value = (value.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    return value

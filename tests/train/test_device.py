@@ -176,7 +176,7 @@ def test_learning_in_graphs_equals_learning_without(monkeypatch, precision):
 def test_learning_never_waits_for_the_gpu(method):
     trainer = make_trainer("cuda", method=method, kernel_size=7, width=32, hidden=256)
     trainer.update()
-    samples, _ = trainer.play(trainer.generator(), Clock())
+    samples = trainer.select(trainer.play(trainer.generator(), Clock())[0], trainer.generator())
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = trainer.learner.learn(samples, trainer.generator(), 1e-4)

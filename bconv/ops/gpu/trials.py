@@ -100,6 +100,7 @@ class Trials:
 
 def _best_seconds(run: Callable[[], None], device: torch.device) -> float:
     """The time of a call in the best round, Python's share included."""
+    run()  # cuDNN tries its own algorithms in a first call, which can outlast the deadline
     best, repeats, deadline = math.inf, 1, time.perf_counter() + SECONDS_PER_CANDIDATE
     for _ in range(ROUNDS):
         wait(device)
