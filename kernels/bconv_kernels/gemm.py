@@ -34,7 +34,7 @@ from .indexing import (
     unravel,
 )
 from .launch import Dots, block_for, cdiv, launch, split_run
-from .precision import dot, on_tensor_cores, via_registers
+from .precision import INTERPRETED, dot, has_wgmma, on_tensor_cores, via_registers
 from .standby import any_flagged, keep_flagged, my_blocks, programs_for
 
 
@@ -181,16 +181,16 @@ def _add_pixels(
     TF32: tl.constexpr,
     BLOCK_P: tl.constexpr,
 ) -> tl.tensor:
-    for start in range(first, last, BLOCK_P):
+    TRANSPOSES: tl.constexpr = TF32 and (INTERPRETED or has_wgmma())
+    for start in tl.range(first, last, BLOCK_P, num_stages=1 if TRANSPOSES else None):
         pixel = start + tl.arange(0, BLOCK_P).to(k.dtype)[:, None]
         n, h, w = unravel(pixel, gated.height, gated.width)
         live = pixel < last
         patches = load_patches(source, group, n, h, w, live, k[None, :], WINDOW, CHANNELS)
         offset = (pixel * gated.groups + group) * COLUMNS + column[None, :]
         gradient = tl.load(gated.data + offset, live & (column < COLUMNS)[None, :], other=0)
-        sums = dot(
-            tl.trans(via_registers(patches, TF32)), via_registers(gradient, TF32), sums, TF32
-        )
+        left = tl.trans(via_registers(patches, TRANSPOSES))
+        sums = dot(left, via_registers(gradient, TRANSPOSES), sums, TF32)
     return sums
 
 
@@ -279,6 +279,6 @@ def weight_gradient_partials(
         num_warps=8 if block_k * block_columns > 128 * 64 else 4,
         # Left to choose, ptxas spills a few registers to fit one more program.
         maxnreg=255,
-        num_stages=1 if tf32 else tile.stages,
+        num_stages=tile.stages,
     )
     return partials

@@ -66,12 +66,18 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.
     return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee")
 
 
+@tl.core.builtin
+def has_wgmma(_semantic: Any = None) -> tl.constexpr:
+    """Of the GPU that is being compiled for. The interpreter cannot call it."""
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= 90)
+
+
 @triton.jit
-def via_registers(value: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    """The same TF32 values, for an operand whose summed axis is not its innermost.
+def via_registers(value: tl.tensor, WANTED: tl.constexpr) -> tl.tensor:
+    """The same TF32 values, for an operand of wgmma whose summed axis is not its innermost.
 
     wgmma needs those transposed. Left alone, Triton copies them to shared memory one by one.
     """
-    if TF32:
+    if WANTED:
         value = (value.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
     return value

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .indexing import Dense, Window, dense
 from .launch import PROGRAMS_TO_FILL_GPU, Dots, block_for, cdiv, launch
-from .precision import dot, narrow, via_registers
+from .precision import INTERPRETED, dot, has_wgmma, narrow, via_registers
 
 # Eight slots of 32 columns are the widest wgmma, and half of a thread's registers.
 BLOCK_LINES = 64
@@ -153,7 +153,8 @@ def slide(source: Tensor, packed: Tensor, window: Window, out: Tensor, tf32: boo
         BLOCK_LINES=BLOCK_LINES,
         BLOCK_COLUMNS=block_columns,
         BLOCK_C=block_c,
-        num_stages=4 if block_c * source.element_size() <= 128 else 3,
+        # With one slot no sum outlives a step, and Triton 3.6 fails to pipeline the loop.
+        num_stages=1 if slots == 1 else 4 if block_c * source.element_size() <= 128 else 3,
     )
 
 
@@ -188,10 +189,11 @@ def _slide_gradient_kernel(
     down = tl.cdiv(gated.height, ROWS)
     end = tl.minimum(split * run + run, down * tl.cdiv(lines, BLOCK_LINES))
     sums = tl.full((ROWS * BLOCK_COLUMNS, SLOTS * BLOCK_C), 0, tl.float32)
-    # wgmma takes its left operand from registers, so in TF32 the wider one goes there.
-    if TF32:
+    TRANSPOSES: tl.constexpr = TF32 and (INTERPRETED or has_wgmma())
+    # wgmma takes its left operand from registers, so the wider one goes there.
+    if TRANSPOSES:
         sums = tl.trans(sums)
-    for step in range(split * run, end):
+    for step in tl.range(split * run, end, num_stages=1 if TRANSPOSES else None):
         line = step // down * BLOCK_LINES + tl.arange(0, BLOCK_LINES).to(INDEX)[:, None]
         top = step % down * ROWS
         h = top + row[None, :]
@@ -202,9 +204,10 @@ def _slide_gradient_kernel(
         offset_x = (((n * source.height + r) * lines + line) * source.groups + group) * CHANNELS
         seen = (line < lines) & ((r >= 0) & (r < source.height) & (c < CHANNELS))
         inputs = tl.load(source.data + (offset_x + c), seen, other=0)
-        left, right = (inputs, gradient) if TF32 else (gradient, inputs)
-        sums = dot(tl.trans(via_registers(left, TF32)), via_registers(right, TF32), sums, TF32)
-    if TF32:
+        left, right = (inputs, gradient) if TRANSPOSES else (gradient, inputs)
+        left = tl.trans(via_registers(left, TRANSPOSES))
+        sums = dot(left, via_registers(right, TRANSPOSES), sums, TF32)
+    if TRANSPOSES:
         sums = tl.trans(sums)
 
     # Each of the rows counts as a split of its own.
@@ -250,6 +253,6 @@ def slide_gradient_partials(
         BLOCK_COLUMNS=block_columns,
         BLOCK_C=block_c,
         num_warps=8 if rows * block_columns > 64 else 4,
-        num_stages=1 if tf32 else 3,
+        num_stages=3,
     )
     return partials

@@ -1,5 +1,6 @@
 """Choosing among candidates, with stand-ins for kernels and for their times."""
 
+import itertools
 import json
 import threading
 
@@ -60,6 +61,15 @@ class Race:
 def race(monkeypatch, tmp_path):
     monkeypatch.setenv("BCONV_CACHE_DIR", str(tmp_path / "cache"))
     return Race(monkeypatch)
+
+
+def test_a_slow_first_call_is_not_timed(monkeypatch):
+    durations, now = itertools.chain([5.0], itertools.repeat(0.004)), [0.0]
+    monkeypatch.setattr(trials.time, "perf_counter", lambda: now[-1])
+    seconds = trials._best_seconds(
+        lambda: now.append(now[-1] + next(durations)), torch.device("cpu")
+    )
+    assert seconds == pytest.approx(0.004)
 
 
 @pytest.mark.parametrize("winner", TIMES)

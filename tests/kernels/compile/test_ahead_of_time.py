@@ -101,3 +101,15 @@ def test_other_pools_and_stems():
         kernels.stem_backward(out, frames, argmax, 2, 3, 0, weight, None)
     for launch in launches:
         compile_and_fit(launch, 90)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.float32), (3, torch.bfloat16)])
+def test_unfused_stems_of_few_rows(rows, dtype):
+    frames, weight = meta(3, 2, 46, 1, dtype=torch.uint8), meta(3, 1, rows, 5, dtype=dtype)
+    out, tf32 = meta(3, 3, 1, 45, dtype=dtype), dtype == torch.float32
+    argmax = meta(3, 1, 45, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
+    with record() as launches:
+        kernels.unfused_stem_forward(frames, weight, None, 2, 1, 0, out, argmax, tf32)
+        kernels.unfused_stem_backward(out, frames, argmax, 2, 1, 0, weight, None, tf32)
+    for launch in launches:
+        compile_and_fit(launch, 90)
