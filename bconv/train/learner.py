@@ -41,7 +41,7 @@ class Learner:
         self.pass_size = config.samples_per_pass or _SAMPLES_PER_PASS[self.device.type]
         self.parameters = dict(agent.named_parameters())
         self.optimiser = Optimiser(self.parameters, config)
-        # A pass's launches take Python longer than they run on a GPU.
+        # On a GPU, the small layers' launches take Python longer than they run.
         self.gradients = Graphed(self._gradients, self.device)
 
     def learn(self, samples: Any, generator: torch.Generator, learning_rate: float) -> Tensor:

@@ -184,6 +184,9 @@ def spectral_candidates(problem: Problem) -> list[Spectral]:
     taps = problem.kernel[1]
     if taps < FEWEST_TAPS or problem.stride[1] != 1 or problem.dilation[1] != 1:
         return []
+    # A window of padding alone must give zero. The transform's noise there would open a ReLU.
+    if problem.branches == 1 and problem.padding[1] >= taps:
+        return []
     plan = plan_rows(problem.size[1], taps, problem.padding[1])
     if plan is None:
         return []

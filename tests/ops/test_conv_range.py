@@ -76,3 +76,13 @@ def test_blank_background_gives_exact_zeros(backend):
     assert not grad_x[:, :, 11:].any()
     # Noise above zero would let the gradient through the ReLU.
     assert_matches(relu_conv2d, conv_relu, [x, u], padding=2)
+
+
+@pytest.mark.parametrize(
+    "shape", marked([(1, 4, 2, 3)], large=[(16, 32, 16, 16)]), ids=["small", "large"]
+)
+def test_a_window_of_padding_alone_keeps_a_relu_shut(backend, shape):
+    channels = shape[1]
+    tensors = [torch.randn(shape), torch.randn(channels, channels, 3, 7), torch.zeros(channels)]
+    assert not relu_conv2d(*tensors, padding=(1, 7))[..., [0, -1]].any()
+    assert_matches(relu_conv2d, conv_relu, tensors, padding=(1, 7))

@@ -21,6 +21,9 @@ REUSE_BYTES = 16 << 20
 
 
 def plans(task: Task) -> Iterator[Plan]:
+    # Such a window must give zero. A transform's noise there would open a ReLU.
+    if task.shape.rows.may_see_only_padding() or task.shape.columns.may_see_only_padding():
+        return
     # Tiles far from square waste more on their halo than square ones of the same area.
     pairs = list(itertools.product(axis_choices(task.shape.rows), axis_choices(task.shape.columns)))
     squarish = [
