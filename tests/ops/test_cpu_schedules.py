@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import given, strategies as st
+from torch.nn.grad import conv2d_weight
 
 from bconv import _cpu, bconv2d
 from bconv.ops import operator
@@ -110,11 +111,11 @@ def test_any_geometry_under_any_candidate_plan(instruction_set, set_threads, dat
         return data.draw(st.integers(low, high))
 
     def some_plan(task):
-        direct = data.draw(st.booleans())
-        return data.draw(
-            st.sampled_from([p for p in plan.candidate_plans(task) if p.direct == direct])
-        )
+        plans = list(plan.candidate_plans(task))
+        direct = data.draw(st.sampled_from(sorted({p.direct for p in plans})))
+        return data.draw(st.sampled_from([p for p in plans if p.direct == direct]))
 
+    torch.manual_seed(draw(0, 99))
     set_threads(draw(1, 3))
     groups, taps = draw(1, 2), (draw(1, 5), draw(1, 7))
     inputs, outputs = draw(8 if groups > 1 else 1, 40), draw(1, 70 // groups)
@@ -137,11 +138,14 @@ def test_any_geometry_under_any_candidate_plan(instruction_set, set_threads, dat
     grad = torch.randn_like(u)
     with mock.patch.object(conv, "choose_plan", some_plan):
         pairs = both(bconv2d, two_convs, [x, *weights, *biases], grad, **options)
-    for actual, expected in pairs if outputs >= 5 else pairs[:-2]:
-        assert_close(actual, expected)
-    # A few biases' gradients can all cancel, so their error is held against the terms summed.
-    for (actual, expected), other in zip(pairs[-2:], (v, u), strict=True):
-        assert (actual - expected).norm() <= TOLERANCE * max(expected.norm(), (grad * other).norm())
+    squares = [(grad * other).square() for other in (v, u)]
+    terms = [conv2d_weight(x.square(), weights[0].shape, each, **options) for each in squares]
+    for (actual, expected), summed in zip(pairs, [None, None, *terms, *squares], strict=True):
+        if summed is None or expected.numel() >= 5 * groups:
+            assert_close(actual, expected)
+        else:  # so few gradients can all cancel, so their error is held against the terms summed
+            scale = max(expected.norm(), summed.sum().sqrt())
+            assert (actual - expected).norm() <= TOLERANCE * scale
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", None])
