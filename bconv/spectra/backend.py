@@ -13,11 +13,16 @@ from bconv.ops.buffers import recycled
 from bconv.ops.linear import LinearCall
 
 
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a tracer watches its operations, or it has no values at all."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return bool(torch._C._len_torch_dispatch_stack()) or tensor.is_meta
+
+
 def triton_serves(tensor: Tensor) -> bool:
     """The kernels compute in float32, so float64 stays with torch. So does whatever is traced."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    if torch._C._len_torch_dispatch_stack() or tensor.is_meta:
+    if is_traced(tensor):
         return False
     return tensor.dtype == torch.float32 and tensor.numel() > 0 and uses_triton(tensor.device)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bconv.ops.gpu.device import is_capturing
-from bconv.spectra.backend import full_precision
+from bconv.spectra.backend import full_precision, is_traced
 
 # A vector lies in the span if no more than this many roundings of it stick out.
 _ROUNDINGS = 32
@@ -20,7 +20,10 @@ class Span(NamedTuple):
 def shared_span(vectors: Tensor) -> Span | None:
     """For vectors [m, r, D], if the first direction's span holds them all and is worth using."""
     count, rank, size = vectors.shape
-    if count < 4 or not 0 < 2 * rank <= size or not _is_readable(vectors):
+    if count < 4 or not 0 < 2 * rank <= size:
+        return None
+    # Reading a value would stop a tracer or a CUDA graph's capture.
+    if is_traced(vectors) or is_capturing(vectors.device):
         return None
     basis, parts = vectors[0], []
     limit = _ROUNDINGS * torch.finfo(torch.promote_types(basis.dtype, torch.float32)).eps
@@ -31,9 +34,3 @@ def shared_span(vectors: Tensor) -> Span | None:
             if not (parts[-1] @ basis).sub_(part).norm(dim=2).max() <= limit:
                 return None
     return Span(basis, torch.cat(parts[::-1]))
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    """Reading a value would stop a tracer or a CUDA graph's capture."""
-    traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-    return not (traced or tensor.is_meta or is_capturing(tensor.device))

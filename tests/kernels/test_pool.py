@@ -103,18 +103,19 @@ def test_stem_without_bias_or_argmax():
 
 
 @pytest.mark.parametrize(
-    ("frames", "shape", "pool", "dtype"),
+    ("frames", "shape", "pool", "dtype", "tf32"),
     [
-        ((2, 9, 12, 3), (32, 7, 7), (7, 2, 3), torch.float32),
-        ((3, 2, 46, 1), (3, 1, 5), (2, 1, 0), torch.float32),
-        ((1, 4, 6, 4), (5, 5, 3), (3, 2, 1), torch.float16),
-        ((1, 4, 2, 3), (4, 3, 3), (2, 2, 0), torch.bfloat16),
+        ((2, 9, 12, 3), (32, 7, 7), (7, 2, 3), torch.float32, False),
+        ((2, 9, 12, 3), (32, 7, 7), (7, 2, 3), torch.float32, True),
+        ((3, 2, 46, 1), (3, 1, 5), (2, 1, 0), torch.float32, False),
+        ((3, 2, 46, 1), (3, 1, 5), (2, 1, 0), torch.float32, True),
+        ((1, 4, 6, 4), (5, 5, 3), (3, 2, 1), torch.float16, False),
+        ((1, 4, 2, 3), (4, 3, 3), (2, 2, 0), torch.bfloat16, False),
     ],
-    ids=["bimpala", "two blocks of lines", "float16", "bfloat16"],
+    ids=["bimpala", "bimpala in tf32", "two blocks", "two blocks in tf32", "float16", "bfloat16"],
 )
-@pytest.mark.parametrize("tf32", [False, True])
 def test_unfused_stem(frames, shape, pool, dtype, tf32):
-    frames, tf32 = torch.randint(256, frames, dtype=torch.uint8), tf32 and dtype == torch.float32
+    frames = torch.randint(256, frames, dtype=torch.uint8)
     weight = normal(shape[0], *shape[1:], frames.shape[3], dtype=dtype).permute(0, 3, 1, 2)
     bias = normal(shape[0], dtype=dtype)
     parameters = [exact(weight).requires_grad_(), exact(bias).requires_grad_()]

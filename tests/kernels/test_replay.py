@@ -8,9 +8,7 @@ from bconv_kernels.replay import Replay
 from bconv_kernels.workloads import PRECISIONS, bimpala_workloads
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.kernels.support import blank, normal
-
-CHANNELS_LAST = torch.channels_last
+from tests.kernels.support import CHANNELS_LAST, blank, normal
 
 
 def training_tensors():

@@ -15,9 +15,8 @@ Run = Callable[[Inputs, Outs], None]
 
 # The candidate that uses no Triton.
 PLAIN = "torch"
-# The name of an operation's only or first Triton algorithm.
+# The name of an operation's only Triton algorithm, and of the fused stem.
 TRITON = "triton"
-# The stem's second one.
 UNFUSED = "unfused"
 
 
