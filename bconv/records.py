@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -18,6 +18,17 @@ class Record:
     NOUN: ClassVar[str]  # what errors call such a file's contents
     VERSION: ClassVar[int] = 1
 
+    @classmethod
+    def migrate(cls, stored: dict[str, Any], version: int) -> dict[str, Any]:
+        """Turns the JSON of `version` into that of the next version.
+
+        A subclass that raises its `VERSION` overrides this. `load` calls it once for each version
+        that a file is behind, and then checks the types:
+
+            return stored | {"engine": None} if version == 1 else stored
+        """
+        raise ValueError(f"this release no longer reads version {version}")
+
     def to_json(self) -> str:
         header = {"format": self.FORMAT, "version": self.VERSION}
         return json.dumps(header | msgspec.to_builtins(self), ensure_ascii=False, allow_nan=False)
@@ -30,11 +41,13 @@ class Record:
     def load(cls: type[R], path: FilePath) -> R:
         try:
             stored = json.loads(Path(path).read_bytes())
-            if (stored["format"], stored["version"]) != (cls.FORMAT, cls.VERSION):
+            if stored["format"] != cls.FORMAT or stored["version"] not in range(1, cls.VERSION + 1):
                 raise ValueError(
                     f"it is {stored['format']} of version {stored['version']}, and this release "
-                    f"reads {cls.FORMAT} of version {cls.VERSION}"
+                    f"reads {cls.FORMAT} up to version {cls.VERSION}"
                 )
+            for version in range(stored["version"], cls.VERSION):
+                stored = cls.migrate(stored, version)
             return msgspec.convert(stored, cls)
         except (ValueError, KeyError, TypeError) as error:
             cause = f"{type(error).__name__}: {error}"
