@@ -16,6 +16,9 @@ from bconv.spectra.units import product_units, units_needed
 
 # Of the relative mismatch between a layer and its spectrum; rounding stays far below it.
 STALE = 1e-4
+# Unit directions with a combination shorter than this are dependent. It holds in every dtype,
+# since a float64 layer's directions are often computed in float32.
+DEPENDENT = 1e-4
 
 
 def keep_filters(
@@ -27,6 +30,8 @@ def keep_filters(
     list per direction; or a mask, [r] or [m, r].
     With `directions` None, each channel is edited, and the result is a layer of the same class.
     Otherwise the output changes along the directions alone. A residual always stays.
+    Dependent directions get the least-squares fit to their edited values: for a head's centred
+    rows, that is those values less their mean, which gives the same softmax.
     To try several edits without decomposing each time, pass `decompose(layer, directions)`.
     """
     return _edit(layer, filters, directions, keep=True)
@@ -60,7 +65,7 @@ def _edit(
 
 def _edit_along(layer: Layer, spectrum: Spectrum, directions: Tensor, kept: Tensor) -> EditedLayer:
     """y + A⁺(q_kept − A·q), for directions A and the product q."""
-    inverse = _right_inverse(directions)
+    inverse = _pseudoinverse(directions)
     stays, goes = spectrum.eigenvalues * kept, spectrum.eigenvalues * ~kept
     # Each direction takes the cheaper way: clear it and add what stays, or subtract what goes.
     cleared = units_needed(stays) < units_needed(goes)
@@ -78,18 +83,18 @@ def _edit_along(layer: Layer, spectrum: Spectrum, directions: Tensor, kept: Tens
     return EditedLayer(product, units, directions[cleared], write, has_residual(layer))
 
 
-def _right_inverse(directions: Tensor) -> Tensor:
-    """A⁺ in float64. Without A·A⁺ = I, no output could have the edited value along every row."""
-    lengths = directions.double().norm(dim=1).clamp_min(torch.finfo(torch.float64).tiny)
-    units = directions.double() / lengths[:, None]
-    tolerance = torch.finfo(directions.dtype).eps * max(directions.shape)
-    rank = int(torch.linalg.matrix_rank(units, rtol=tolerance))
-    if rank < len(directions):
-        raise ValueError(
-            f"directions must be linearly independent to be edited together; got "
-            f"{len(directions)} of rank {rank}. Leave out those that the others span"
-        )
-    return torch.linalg.pinv(units) / lengths
+def _pseudoinverse(directions: Tensor) -> Tensor:
+    """A⁺ in float64. The rank is that of the unit rows, so that a short direction still counts."""
+    lengths = directions.double().norm(dim=1)
+    scales = lengths.where(lengths > 0, 1)
+    left, singular, right = torch.linalg.svd(directions / scales[:, None], full_matrices=False)
+    rank = int((singular > DEPENDENT).sum())
+    left, singular, right = left[:, :rank], singular[:rank], right[:rank]
+    # A row outside every relation is met exactly. At full weight, rounding cannot trade it away.
+    is_free = left.square().sum(1) > 1 - DEPENDENT**2
+    weights = torch.where(is_free, lengths.norm(), lengths)
+    fit = torch.linalg.pinv(weights[:, None] * left, rtol=0) * (weights / scales)
+    return (right.T / singular) @ fit
 
 
 def _mask(filters: int | Indices, spectrum: Spectrum) -> Tensor:

@@ -67,6 +67,44 @@ def test_on_the_cpu_kernels(count, cpu_kernels):
     assert_close(edited(x[0]), edited(x)[0])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shared", [0, 1, 30])
+@pytest.mark.parametrize("k", [0, 1, 5, 60])
+def test_centred_rows_give_the_softmax_of_their_truncated_forms(dtype, shared, k):
+    layer, x = FCBilinear(64, 32, bias=True, dtype=dtype), torch.randn(50, 64, dtype=dtype)
+    head = torch.randn(15, 32) * torch.logspace(-1, 1, 15)[:, None] + shared * torch.randn(32)
+    # A short readout beside them, which is to be left alone.
+    directions = torch.cat([head - head.mean(0), 1e-4 * torch.randn(1, 32)])
+    spectrum, kept = decompose(layer, directions), torch.arange(64).repeat(16, 1) < k
+    kept[15] = True
+    wanted = (spectrum.contributions(x) * kept).sum(2)[:, :15].double()
+    before, after = (
+        along(directions, layer(x)),
+        along(directions, keep_filters(layer, kept, spectrum)(x)),
+    )
+    assert (after[:, :15] - wanted + wanted.mean(1, keepdim=True)).norm() <= 1e-5 * before.norm()
+    assert_close(after[:, 15], before[:, 15], 1e-5)
+
+
+@every_layer
+@pytest.mark.parametrize("extra", [1, 9])
+def test_dependent_directions_get_the_least_squares_fit(make, extra):
+    layer = make().double()
+    x, base = some_input(layer), some_directions(layer, 2)
+    mixes = torch.cat([torch.randn(extra, 2), torch.eye(2), torch.eye(2), torch.zeros(1, 2)])
+    directions = mixes.double() @ base
+    kept = torch.rand(decompose(layer, directions).eigenvalues.shape) < 0.5
+    expected = expected_output(layer, x, directions, kept)
+    assert_same(keep_filters(layer, kept, directions), x, expected, output(layer, x))
+    assert_same(keep_filters(layer, 1, 0 * base), x, output(layer, x), output(layer, x))
+
+
+def test_independent_directions_of_any_lengths_are_edited_alike():
+    layer, directions, x = FCBilinear(8, 4), torch.randn(3, 4), torch.randn(20, 8)
+    scaled = directions * torch.tensor([[1e-12], [1], [1e12]])
+    assert_close(keep_filters(layer, 2, scaled)(x), keep_filters(layer, 2, directions)(x), 1e-5)
+
+
 def test_an_edited_channel_is_a_plain_layer():
     layer = LAYERS["grouped"]().eval()
     edited = keep_filters(layer, 1)
@@ -126,8 +164,6 @@ def test_the_edit_shares_no_memory_or_hooks_and_stays_frozen(count):
 
 def test_errors():
     layer, directions = FCBilinear(8, 3), torch.randn(2, 3)
-    with pytest.raises(ValueError, match=r"linearly independent.*got 3 of rank 2"):
-        keep_filters(layer, 1, torch.cat([directions, directions.sum(0, keepdim=True)]))
     with pytest.raises(ValueError, match="filters must be 0 or more"):
         keep_filters(layer, -1)
     with pytest.raises(TypeError, match=r"filters must be an int; got 0\.5"):
