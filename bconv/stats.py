@@ -27,6 +27,16 @@ class Estimate:
             return self
         return replace(self, low=max(float(least), self.low), high=min(float(most), self.high))
 
+    def at_least(self, threshold: float) -> bool | None:
+        """Whether the true value reaches `threshold`; None if the interval spans it, or is missing.
+
+        >>> Estimate(0.983, 0.947, 1.0, 30).at_least(0.99) is None
+        True
+        """
+        if self.low is None or self.high is None or self.low < threshold <= self.high:
+            return None
+        return self.low >= threshold
+
     def __format__(self, spec: str) -> str:
         """f"{estimate:.1%}" gives "42.0% [39.0%, 45.1%]"."""
         if self.low is None or self.high is None:
@@ -62,6 +72,22 @@ def mean_interval(samples: Iterable[float], confidence: float = CONFIDENCE) -> E
     return Estimate(mean, mean - half_width, mean + half_width, count)
 
 
+def difference_interval(a: Estimate, b: Estimate, factor: float = 1.0) -> Estimate:
+    """a − factor·b for a positive factor, with Newcombe's interval from the two intervals.
+
+    It takes the estimates to be independent, so it is too wide where they rise and fall together.
+
+    >>> f"{difference_interval(wilson_interval(56, 70), wilson_interval(48, 80)):.2f}"
+    '0.20 [0.05, 0.33]'
+    """
+    value, count = a.value - factor * b.value, min(a.count, b.count)
+    if a.low is None or a.high is None or b.low is None or b.high is None:
+        return Estimate(value, None, None, count)
+    below = math.hypot(a.value - a.low, factor * (b.high - b.value))
+    above = math.hypot(a.high - a.value, factor * (b.value - b.low))
+    return Estimate(value, value - below, value + above, count)
+
+
 def bootstrap_interval(
     statistic: Callable[[NDArray[np.float64]], NDArray[np.float64]], groups: NDArray
 ) -> Estimate:
@@ -75,6 +101,22 @@ def bootstrap_interval(
     value, *values = statistic(np.vstack([np.ones(len(member)), draws]))
     low, high = np.nanquantile(values, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return Estimate(float(value), float(min(low, value)), float(max(high, value)), len(names))
+
+
+def score_interval(
+    statistic: Callable[[NDArray[np.float64]], NDArray[np.float64]], groups: NDArray
+) -> Estimate:
+    """`bootstrap_interval` for a score in [0, 1], such as F1, but never narrower than Wilson's.
+
+    Resampling finds no spread in a perfect score, however few the samples are.
+
+    >>> f"{score_interval(lambda weights: np.ones(len(weights)), np.arange(60)):.2f}"
+    '1.00 [0.94, 1.00]'
+    """
+    found = bootstrap_interval(statistic, groups)
+    share = wilson_interval(round(found.value * len(groups)), len(groups))
+    ends = [end for each in (found, share) for end in (each.low, each.high) if end is not None]
+    return replace(found, low=min(ends), high=max(ends))
 
 
 def _check_confidence(confidence: float) -> None:

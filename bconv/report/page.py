@@ -20,12 +20,21 @@ BLUE, ORANGE, GREEN, RED, GREY = "#2b6cb0", "#dd6b20", "#2f855a", "#c53030", "#7
 @dataclass(frozen=True)
 class Verdict:
     claim: str
-    holds: bool | None  # None if the results cannot say
+    holds: bool | None  # None if the results cannot say, as when an interval spans the threshold
     evidence: str
+    measured: str = ""  # the deciding figure, in a few words
 
     @property
     def word(self) -> str:
-        return {True: "Holds", False: "Does not hold", None: "Not tested"}[self.holds]
+        return {True: "Holds", False: "Does not hold", None: "Inconclusive"}[self.holds]
+
+
+@dataclass(frozen=True)
+class VerdictTable:
+    """One line for each verdict."""
+
+    caption: str
+    verdicts: Sequence[Verdict]
 
 
 @dataclass(frozen=True)
@@ -52,10 +61,11 @@ class Picture:
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: Sequence[str | Verdict | Table | Picture]
+    blocks: Sequence[str | Verdict | VerdictTable | Table | Picture]
 
 
 def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
+    """Numbers the figures, and the tables, in their order on the page."""
     loader = jinja2.PackageLoader("bconv.report", "")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     templates.filters["unbroken"] = _with_unbroken_intervals
@@ -77,4 +87,8 @@ def panels(rows: int, columns: int, height: float, **sharing: Any) -> tuple[Figu
 
 
 def verdict_lines(verdicts: Sequence[Verdict]) -> str:
-    return "\n".join(f"{verdict.word + ':':<15}{verdict.claim}" for verdict in verdicts)
+    return "\n".join(
+        f"{verdict.word + ':':<15}{line}" if number == 0 else f"{'':<17}{line}"
+        for verdict in verdicts
+        for number, line in enumerate(filter(None, (verdict.claim, verdict.measured)))
+    )
