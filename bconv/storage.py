@@ -1,5 +1,6 @@
 """Versioned safetensors files, which hold data and can run no code."""
 
+import json
 import os
 import zlib
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 FilePath = str | os.PathLike[str]
+_DATA_KEY, _HEADER_KEY = "data_crc32", "header_crc32"
 
 
 def cache_folder() -> Path:
@@ -40,17 +42,25 @@ def write_atomically(path: FilePath, content: bytes) -> None:
 
 @dataclass(frozen=True)
 class FileFormat:
+    """A kind of safetensors file. Each file names its kind and version, and has two checksums.
+
+    `data_crc32` covers the tensors' bytes. `header_crc32` covers their names, shapes and dtypes,
+    and all other metadata. Either one demands the other, so a damaged key cannot hide a checksum.
+    Files of release 0.2.0 have only `crc32`, which covers the tensors' bytes.
+    """
+
     name: str
     version: int
     noun: str  # what errors call such a file
+    needs_checksum: bool = False
 
     def save(
         self, path: FilePath, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
     ) -> None:
         """A failed save leaves an older file whole."""
         plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        header = {"format": self.name, "version": str(self.version), "crc32": _checksum(plain)}
-        write_atomically(path, safetensors.torch.save(plain, {**metadata, **header}))
+        header = {**metadata, "format": self.name, "version": str(self.version)}
+        write_atomically(path, safetensors.torch.save(plain, _with_checksums(plain, header)))
 
     def load(self, path: FilePath) -> tuple[dict[str, Tensor], dict[str, str]]:
         """The tensors, on the CPU, and the metadata."""
@@ -60,16 +70,23 @@ class FileFormat:
         try:
             with safetensors.safe_open(file, "pt") as stored:
                 metadata = stored.metadata() or {}
-                self._check(file, metadata)
                 # Copies, since the tensors would otherwise follow later changes to the file.
                 tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
         except safetensors.SafetensorError as error:
-            raise ValueError(f"{file} is cut off, or is not a safetensors file: {error}") from error
-        if "crc32" in metadata and metadata["crc32"] != _checksum(tensors):
-            raise ValueError(f"{file} is damaged: its contents do not match their checksum")
+            raise ValueError(
+                f"{file} is cut off or damaged, or is not a safetensors file: {error}"
+            ) from error
+        self._check(file, tensors, metadata)
         return tensors, metadata
 
-    def _check(self, file: Path, metadata: Mapping[str, str]) -> None:
+    def _check(
+        self, file: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
+    ) -> None:
+        damaged = ValueError(f"{file} is damaged: its contents do not match their checksum")
+        # First, since the damage may be in the format's name or version.
+        covered = _DATA_KEY in metadata or _HEADER_KEY in metadata
+        if covered and metadata != _with_checksums(tensors, metadata):
+            raise damaged
         if metadata.get("format") != self.name:
             raise ValueError(f"{file} is a safetensors file, but not a bconv {self.noun}")
         if metadata.get("version") != str(self.version):
@@ -77,9 +94,20 @@ class FileFormat:
                 f"{file} has format version {metadata.get('version')}, and this release reads "
                 f"version {self.version}; upgrade bconv"
             )
+        older = "crc32" in metadata or (self.needs_checksum and not covered)
+        if older and metadata.get("crc32") != _data_checksum(tensors):
+            raise damaged
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
+def _with_checksums(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> dict[str, str]:
+    notes = {key: value for key, value in metadata.items() if key != _HEADER_KEY}
+    notes[_DATA_KEY] = _data_checksum(tensors)
+    layouts = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
+    header = json.dumps([notes, layouts], sort_keys=True).encode()
+    return notes | {_HEADER_KEY: f"{zlib.crc32(header):08x}"}
+
+
+def _data_checksum(tensors: Mapping[str, Tensor]) -> str:
     """Over the tensors' bytes, in the order of their names."""
     value = 0
     for name in sorted(tensors):

@@ -3,16 +3,18 @@
 import io
 import json
 import pickle
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bconv.agents.impala import Impala
 from bconv.agents.weights import agent_from, agent_from_published, published_state_dict
-from bconv.envs.games import Levels
+from bconv.envs.games import Levels, installed_engine
 from bconv.storage import FileFormat, FilePath, write_atomically
 
 CHECKPOINT_NAME = "checkpoint.safetensors"
@@ -29,6 +31,7 @@ class Stage:
     method: str
     levels: Levels
     steps: int
+    engine: str | None = None  # "procgen" or "envpool", where that is known
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,21 @@ class Checkpoint:
         """A failed save leaves an older file whole."""
         FORMAT.save(path, self.agent.state_dict(), self.notes())
 
+    @property
+    def engine(self) -> str | None:
+        """The game engine whose frames the agent saw last, as far as its history tells."""
+        return next((stage.engine for stage in reversed(self.history) if stage.engine), None)
+
+    def engine_warning(self) -> str | None:
+        """A sentence for the user, if the games here would not look like those of its training."""
+        here = installed_engine()
+        if None in (self.engine, here) or self.engine == here:
+            return None
+        return (
+            f"The agent was trained on {self.engine}, but {here} plays the games here. It draws "
+            "other pixels, so scores and findings may differ from those on the agent's own engine."
+        )
+
     def notes(self) -> dict[str, str]:
         history = [asdict(stage) for stage in self.history]
         return {"history": json.dumps(history), "value_unit": json.dumps(self.value_unit)}
@@ -50,13 +68,10 @@ class Checkpoint:
     def from_stored(weights: dict[str, Tensor], notes: dict[str, str]) -> "Checkpoint":
         agent = agent_from(weights)
         try:
-            history = [
-                Stage(stage["method"], Levels(**stage["levels"]), int(stage["steps"]))
-                for stage in json.loads(notes["history"])
-            ]
+            history = [_stage_from(stage) for stage in json.loads(notes["history"])]
             unit = json.loads(notes["value_unit"])
             return Checkpoint(agent, history, None if unit is None else float(unit))
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"its metadata is incomplete ({error!r})") from error
 
     @staticmethod
@@ -73,6 +88,12 @@ class Checkpoint:
             raise ValueError(f"{file} does not hold an agent: {error}") from error
 
 
+def _stage_from(stored: dict[str, Any]) -> Stage:
+    # Release 0.2.0 did not name the engine, but imitation runs on ProcGen alone.
+    engine = stored.get("engine", "procgen" if stored["method"] == "imitate" else None)
+    return Stage(stored["method"], Levels(**stored["levels"]), int(stored["steps"]), engine)
+
+
 def checkpoint_file(path: FilePath) -> Path:
     file = Path(path) / CHECKPOINT_NAME if Path(path).is_dir() else Path(path)
     if path != "maze":
@@ -86,8 +107,17 @@ def checkpoint_file(path: FilePath) -> Path:
 
 
 def load(path: FilePath) -> Impala:
-    """The agent, on the CPU, in a run, a checkpoint or a published `state_dict`; or "maze"."""
-    return Checkpoint.load(path).agent
+    """The agent in a run's folder, a checkpoint or a published `state_dict`, on the CPU.
+
+    "maze" names the shipped agent. Warns if the agent was trained on another game engine than the
+    one that is installed.
+
+        logits, values = bconv.load("maze")(frames)  # uint8 [N, 64, 64, 3] to [N, 15] and [N]
+    """
+    checkpoint = Checkpoint.load(path)
+    if warning := checkpoint.engine_warning():
+        warnings.warn(warning, stacklevel=2)
+    return checkpoint.agent
 
 
 def save(agent: Impala, path: FilePath) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from bconv.limits import check_size
 from bconv.nn import BConv2D, FCBilinear, MaxPool, ReluConv2D, Stem
 from bconv.ops.pool import Window
 
@@ -12,6 +13,8 @@ ACTIONS = 15
 STAGES = 3
 BLOCKS = 2
 LARGEST_KERNEL = 15
+# Even with the other sizes at 1, training would then need over 100 GiB.
+MOST_WIDTH, MOST_HIDDEN = 2**16, 2**26
 
 
 class Impala(nn.Module):
@@ -33,8 +36,8 @@ class Impala(nn.Module):
         super().__init__()
         if kernel_size not in range(1, LARGEST_KERNEL + 1, 2):
             raise ValueError(f"kernel_size must be odd, 1 to {LARGEST_KERNEL}; got {kernel_size}")
-        if min(width, hidden) < 1:
-            raise ValueError(f"width and hidden must be at least 1; got {width} and {hidden}")
+        check_size("width", width, MOST_WIDTH)
+        check_size("hidden", hidden, MOST_HIDDEN)
         self.kernel_size, self.width, self.hidden = kernel_size, width, hidden
         pool = Window(kernel_size, stride=2, padding=kernel_size // 2)
         self.conv = Stem(FRAME_SHAPE[2], width, kernel_size, pool)

@@ -1,13 +1,25 @@
 """Which levels of which game to play. Checked here, since ProcGen aborts on a bad option."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 GAMES = (
     *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball"),
     *("fruitbot", "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
 )
 MODES = ("easy", "hard")
+# The packages that play the games, by preference. They give equal rewards, but draw other pixels.
+ENGINES = ("procgen", "envpool")
 LARGEST_SEED = 2**31 - 1
+# Side by side. ProcGen needs 125 GiB for them.
+MOST_ENVS = 2**19
+# In one set of an evaluation. So many take days.
+MOST_EPISODES = 10**7
+
+
+def installed_engine() -> str | None:
+    """The engine that plays unless another is asked for: the first of `ENGINES` that is here."""
+    return next(filter(find_spec, ENGINES), None)
 
 
 @dataclass(frozen=True)

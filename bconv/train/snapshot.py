@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,8 @@ from bconv.envs.vector import NoGameStateError
 from bconv.storage import FileFormat
 from bconv.train.trainer import Trainer
 
-FORMAT = FileFormat("bconv-training-state", version=1, noun="training state")
+# ProcGen would abort on damaged games.
+FORMAT = FileFormat("bconv-training-state", version=1, noun="training state", needs_checksum=True)
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,13 @@ class Snapshot:
             return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
 
         try:
-            # ProcGen would abort on damaged games, so the checksum is not optional here.
-            notes.pop("crc32")
             data, ends = tensors["games/bytes"].numpy(), tensors["games/lengths"].cumsum(0)
             games = [part.tobytes() for part in np.split(data, ends.tolist())[:-1]]
             checkpoint = Checkpoint.from_stored(group("agent"), notes)
+            *earlier, last = checkpoint.history
+            # Release 0.2.0 did not name the engine, but only ProcGen's games can be saved.
+            last = replace(last, engine=last.engine or ("procgen" if games else "envpool"))
+            checkpoint = replace(checkpoint, history=[*earlier, last])
             return Snapshot(
                 checkpoint, int(notes["updates"]), group("adam"), group("statistics"), games
             )

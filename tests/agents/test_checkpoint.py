@@ -1,5 +1,6 @@
 import errno
 import os
+import zlib
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from bconv import Bimpala
 from bconv.agents import (
     Checkpoint,
     ReluImpala,
+    Stage,
     export,
     load,
     make_agent,
@@ -16,6 +18,7 @@ from bconv.agents import (
     save,
 )
 from bconv.agents.checkpoint import SHIPPED_MAZE
+from bconv.envs.games import Levels
 from bconv.evaluate import Policy, play_mazes, unseen_seeds
 
 
@@ -149,6 +152,21 @@ def test_one_flipped_bit_is_noticed(tmp_path):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(ValueError, match="damaged"):
         load(tmp_path / "file")
+
+
+def test_loading_warns_of_another_engine(tmp_path):
+    history = [Stage("imitate", Levels("maze"), 1, "procgen")]
+    Checkpoint(small(), history).save(tmp_path / "same")
+    Checkpoint(small(), [*history, Stage("ppo", Levels("maze"), 1, "envpool")]).save(tmp_path / "b")
+    with pytest.warns(UserWarning, match="trained on envpool, but procgen plays") as seen:
+        load(tmp_path / "same"), load(tmp_path / "b")
+    assert len(seen) == 1
+
+
+def test_the_shipped_agent_is_the_released_one():
+    # Its file is older than the header's checksum.
+    assert zlib.crc32(SHIPPED_MAZE.read_bytes()) == 0x21FB1071
+    assert Checkpoint.load(SHIPPED_MAZE).engine == "procgen"
 
 
 def test_the_shipped_agent_solves_unseen_mazes(tmp_path, monkeypatch):
