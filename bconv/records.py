@@ -35,7 +35,8 @@ class Record:
 
     def save(self, path: FilePath) -> None:
         """A failed save leaves an older file whole."""
-        write_atomically(path, f"{self.to_json()}\n".encode())
+        # A file name that the locale could not decode becomes JSON's own escapes.
+        write_atomically(path, f"{self.to_json()}\n".encode(errors="backslashreplace"))
 
     @classmethod
     def load(cls: type[R], path: FilePath) -> R:

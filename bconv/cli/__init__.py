@@ -1,6 +1,7 @@
 """The `bconv` command. Its modules import torch only once a command runs."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,9 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
     parser = argparse.ArgumentParser(prog="bconv", description="Fast bilinear convolutions.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
@@ -23,7 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         COMMANDS[arguments.command].run(arguments)
     except (ValueError, OSError, RuntimeError, ArithmeticError, MemoryError) as error:
-        print(f"bconv {arguments.command}: error: {error}", file=sys.stderr)
+        message = str(error) or (
+            "out of memory; try smaller sizes" if isinstance(error, MemoryError) else repr(error)
+        )
+        print(f"bconv {arguments.command}: error: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"bconv {arguments.command}: interrupted", file=sys.stderr)

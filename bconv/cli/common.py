@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -36,6 +37,8 @@ def load_agent(arguments: argparse.Namespace) -> "Checkpoint":
     from bconv.train.device import choose_device
 
     checkpoint = Checkpoint.load(arguments.agent)
+    if warning := checkpoint.engine_warning():
+        print(warning, file=sys.stderr)
     checkpoint.agent.to(choose_device(arguments.device), torch.float32)
     return checkpoint
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bconv.cli.common import add_agent_arguments, load_agent, require_lab
-from bconv.envs.games import MODES, Levels
+from bconv.envs.games import MODES, MOST_EPISODES, Levels
+from bconv.limits import check_size
 
 if TYPE_CHECKING:
     from bconv.agents import Checkpoint
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    check_size("--levels", arguments.levels, MOST_EPISODES)
     require_lab()
     gif = arguments.gif
     if gif and gif.exists():
@@ -63,19 +65,29 @@ def _evaluate(arguments: argparse.Namespace, watch: "Watcher") -> "Evaluation":
     policy = Policy(checkpoint.agent, arguments.seed, arguments.greedy)
     last = checkpoint.history[-1].levels if checkpoint.history else Levels("maze")
     game, mode = arguments.game or last.game, arguments.mode or last.mode
+    notes: list[str] = []
     if arguments.maze:
         if game != "maze":
             raise ValueError(f"--maze needs --game maze; the game is {game!r}")
         mazes = [load_maze(path, mode) for path in arguments.maze]
         repeats = -(-arguments.levels // len(mazes))
-        return evaluate_mazes(policy, mazes, repeats, watch=watch, progress=progress)
+        found = evaluate_mazes(policy, mazes, repeats, watch=watch, progress=progress)
+    else:
+        trained_on, notes = _training_levels(checkpoint, arguments.trained_on, game, mode)
+        options = {"game": game, "mode": mode, "size": arguments.size}
+        found = evaluate(
+            policy, trained_on, arguments.levels, **options, watch=watch, progress=progress
+        )
+    return replace(found, notes=[*notes, *_engine_notes(checkpoint), *found.notes])
 
-    trained_on, notes = _training_levels(checkpoint, arguments.trained_on, game, mode)
-    options = {"game": game, "mode": mode, "size": arguments.size}
-    found = evaluate(
-        policy, trained_on, arguments.levels, **options, watch=watch, progress=progress
-    )
-    return replace(found, notes=[*notes, *found.notes])
+
+def _engine_notes(checkpoint: "Checkpoint") -> list[str]:
+    if checkpoint.engine is None:
+        return [
+            "The file does not record its game engine. ProcGen and envpool draw different pixels, "
+            "so an agent may score lower on the one that it was not trained on."
+        ]
+    return [warning] if (warning := checkpoint.engine_warning()) else []
 
 
 def _training_levels(

@@ -3,18 +3,20 @@
 import contextlib
 import functools
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bconv.envs.games import LARGEST_SEED, Levels
+from bconv.envs.games import ENGINES, LARGEST_SEED, MOST_ENVS, Levels, installed_engine
+from bconv.limits import check_size
 
 # As an action, it ends the episode. ProcGen only.
 GIVE_UP = -1
 _LARGEST_STATE = 1 << 20
+_MOST_THREADS = 4096
 
 
 class Step(NamedTuple):
@@ -50,25 +52,46 @@ class NoGameStateError(RuntimeError):
         )
 
 
-def make_environments(levels: Levels, count: int, seed: int, threads: int = 0) -> Environments:
-    """By default the games step in the caller's thread, since others would fight torch's."""
-    if count < 1:
-        raise ValueError(f"the number of environments must be at least 1; got {count}")
-    if not 0 <= seed <= LARGEST_SEED:
-        raise ValueError(f"seed must be 0 to {LARGEST_SEED}; got {seed}")
-    for package, backend, libraries in _BACKENDS:
-        if not find_spec(package):
-            continue
-        try:
-            return backend(levels, count, seed, threads)
-        except (ImportError, OSError) as error:
-            raise MissingDependencyError(
-                f"{package} could not be loaded ({error}). It needs system libraries; on Debian "
-                f"or Ubuntu: sudo apt-get install {libraries}"
-            ) from error
-    raise MissingDependencyError(
-        "ProcGen is not installed. In bconv's checkout, run: pip install '.[lab]'"
-    )
+def make_environments(
+    levels: Levels, count: int, seed: int, threads: int = 0, engine: str | None = None
+) -> Environments:
+    """`count` games that draw their levels from `levels`, in an order that `seed` fixes.
+
+    With no `threads` they step in the caller's thread, since others would fight torch's. `engine`
+    is "procgen" or "envpool", and by default the first of them that is installed.
+
+        games = make_environments(Levels("maze"), count=64, seed=0)
+        frames, rewards, ended = games.step(np.zeros(64, np.int64))  # [64, 64, 64, 3], [64], [64]
+    """
+    check_size("the number of environments", count, MOST_ENVS)
+    check_size("seed", seed, LARGEST_SEED, least=0)
+    check_size("threads", threads, _MOST_THREADS, least=0)
+    engine = require_engine(engine)
+    backend, libraries = _BACKENDS[engine]
+    try:
+        return backend(levels, count, seed, threads)
+    except (ImportError, OSError) as error:
+        raise MissingDependencyError(
+            f"{engine} could not be loaded ({error}). It needs system libraries; on Debian "
+            f"or Ubuntu: sudo apt-get install {libraries}"
+        ) from error
+
+
+def require_engine(engine: str | None) -> str:
+    """`engine`, or the default one for None. Raises unless it is installed."""
+    if engine not in (None, *ENGINES):
+        raise ValueError(f"engine must be {' or '.join(ENGINES)}; got {engine!r}")
+    if (installed := installed_engine()) is None:
+        raise MissingDependencyError(
+            "ProcGen is not installed. In bconv's checkout, run: pip install '.[lab]'"
+        )
+    if engine and not find_spec(engine):
+        raise MissingDependencyError(
+            f"the run's games are played by {engine}, which is not installed, and {installed} "
+            f"draws other pixels. Install {engine}, or start a new run on {installed}; --init "
+            "takes over an old run's weights"
+        )
+    return engine or installed
 
 
 class ProcgenEnvironments:
@@ -155,7 +178,7 @@ class EnvpoolEnvironments:
         raise NoGameStateError
 
 
-_BACKENDS = (
-    ("procgen", ProcgenEnvironments, "libgl1 libglib2.0-0"),
-    ("envpool", EnvpoolEnvironments, "libqt5gui5"),
-)
+_BACKENDS: dict[str, tuple[Callable[[Levels, int, int, int], Environments], str]] = {
+    "procgen": (ProcgenEnvironments, "libgl1 libglib2.0-0"),
+    "envpool": (EnvpoolEnvironments, "libqt5gui5"),
+}

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bconv.envs.games import Levels
+from bconv.envs.games import MOST_EPISODES, Levels
 from bconv.envs.maze import Maze
 from bconv.envs.maze_engine import Frames, MazeGame
 from bconv.envs.maze_paths import solvable_distances
 from bconv.envs.state import completed_level
 from bconv.envs.vector import Environments, NoGameStateError, make_environments
 from bconv.evaluate.policy import Policy
+from bconv.limits import check_size
 
 BATCH = 64
 # Called with an episode's number and each frame it acts on, and with None at its end.
@@ -65,6 +66,7 @@ def play_levels(
     policy: Policy, levels: Levels, count: int, watch: Watcher = unwatched, batch: int = BATCH
 ) -> list[Episode]:
     """`count` episodes of any game, on levels drawn from `levels` by the policy's seed alone."""
+    check_size("count", count, MOST_EPISODES)
     width = min(_checked(batch), count)
     games = make_environments(levels, width, policy.seed)
     frames, episodes = games.first_frames(), {}

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tqdm import tqdm
 
-from bconv.envs.games import Levels
+from bconv.envs.games import MOST_EPISODES, Levels
 from bconv.envs.maze import Maze
 from bconv.envs.maze_engine import Frames
 from bconv.envs.vector import NoGameStateError
@@ -22,6 +22,7 @@ from bconv.evaluate.held_out import TooManyLevelsError, unseen_layouts, unseen_r
 from bconv.evaluate.policy import Policy
 from bconv.evaluate.scores import Comparison, Evaluation, Score
 from bconv.evaluate.walks import walk_randomly
+from bconv.limits import check_size
 
 SEEDS, LAYOUTS, GIVEN = "unseen_seeds", "unseen_layouts", "given_mazes"
 
@@ -38,7 +39,7 @@ def evaluate(
     progress: bool = False,
 ) -> Evaluation:
     """Plays `count` unseen seeds and, in Maze, `count` unseen layouts. `size` picks one size."""
-    _check_count(count)
+    check_size("count", count, MOST_EPISODES)
     if size is not None and game != "maze":
         raise ValueError(f"only mazes have a size; got game {game!r}")
     free = unseen_range(trained_on, game, mode)
@@ -65,14 +66,9 @@ def evaluate_mazes(
     progress: bool = False,
 ) -> Evaluation:
     """Plays each of the given mazes `repeats` times."""
-    _check_count(repeats * len(mazes))
+    check_size("repeats × mazes", repeats * len(mazes), MOST_EPISODES)
     sets = _compare_in_mazes(policy, {GIVEN: list(mazes) * repeats}, watch, progress)
     return Evaluation("maze", mazes[0].mode, policy.seed, policy.greedy, (), None, sets)
-
-
-def _check_count(count: int) -> None:
-    if count < 1:
-        raise ValueError(f"the number of levels must be at least 1; got {count}")
 
 
 def _maze_sets(

@@ -4,6 +4,7 @@ Different seeds often give the same small maze, so new seeds alone do not make n
 """
 
 import contextlib
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -12,9 +13,10 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from bconv.envs.games import LARGEST_SEED, Levels
+from bconv.envs.games import LARGEST_SEED, MOST_EPISODES, Levels
 from bconv.envs.maze import Maze, world_side
 from bconv.envs.maze_engine import level_mazes
+from bconv.limits import check_size
 from bconv.storage import FileFormat, cache_folder
 
 # Far from where training usually starts, so that different agents meet the same levels.
@@ -47,6 +49,7 @@ def unseen_seeds(
     trained_on: Sequence[Levels], count: int, mode: str = "easy", size: int | None = None
 ) -> list[Maze]:
     """The mazes of the first `count` unseen seeds. Some repeat a layout from training."""
+    check_size("count", count, MOST_EPISODES, least=0)
     return list(islice(_candidates(trained_on, mode, size, seen=None), count))
 
 
@@ -58,6 +61,8 @@ def unseen_layouts(
     progress: bool = False,
 ) -> list[Maze]:
     """Up to `count` mazes whose layouts differ from each other and from every training level's."""
+    # The small sizes run out of layouts, so there any count asks for them all.
+    check_size("count", count, sys.maxsize if size in (3, 5, 7) else MOST_EPISODES, least=0)
     listed = {levels for levels in trained_on if (levels.game, levels.mode) == ("maze", mode)}
     if (total := sum(levels.count for levels in listed)) > MOST_LISTED:
         raise TooManyLevelsError(

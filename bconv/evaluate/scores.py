@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
-from bconv.envs.games import Levels
+from bconv.envs.games import Levels, installed_engine
 from bconv.evaluate.episodes import Episode
 from bconv.stats import Estimate, mean_interval, wilson_interval
 
@@ -54,6 +54,7 @@ class Evaluation:
     first_test_seed: int | None
     sets: dict[str, Comparison]
     notes: Sequence[str] = ()
+    engine: str | None = field(default_factory=installed_engine)  # the one that played
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=1, ensure_ascii=False)

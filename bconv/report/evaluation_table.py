@@ -11,8 +11,8 @@ _SIZE_COLUMNS = ("size", "levels", "success", "random", "shortest", "steps", "st
 
 def evaluation_table(evaluation: Evaluation) -> str:
     actions = "greedy" if evaluation.greedy else "sampled"
-    title = f"{evaluation.game}, {evaluation.mode}; actions {actions}; 95% intervals"
-    parts = [title]
+    title = f"{evaluation.game}, {evaluation.mode}, on {evaluation.engine}"
+    parts = [f"{title}; actions {actions}; 95% intervals"]
     for name, comparison in evaluation.sets.items():
         rows = [["agent", *_cells(comparison.agent)], ["random", *_cells(comparison.random)]]
         parts.append(_table([name.replace("_", " "), *_COLUMNS], rows))

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from bconv.limits import check_size
 from bconv.train.config import TrainConfig
 
 VARIED = ("game", "architecture", "seed")
+MOST_RUNS = 10**6
 
 
 @dataclass(frozen=True)
@@ -18,14 +20,16 @@ class SweepPlan:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.seeds < 1:
-            raise ValueError(f"seeds must be at least 1; got {self.seeds}")
+        check_size("seeds", self.seeds, MOST_RUNS)
         for name, names in (("games", self.games), ("architectures", self.architectures)):
             if not names or len(set(names)) < len(names):
                 raise ValueError(f"{name} must list one or more, each once; got {list(names)}")
         for name in set(self.settings) & {*VARIED, "init"}:
             raise ValueError(f"a sweep's runs cannot share the setting {name}")
-        self.configs()
+        runs = len(self.games) * len(self.architectures) * self.seeds
+        check_size("games × architectures × seeds", runs, MOST_RUNS)
+        for game in self.games:
+            TrainConfig.create({**self.settings, "game": game})
 
     def configs(self) -> list[TrainConfig]:
         """Seed by seed, so that a sweep that is cut short still compares like with like."""

@@ -1,5 +1,6 @@
 """Mirrors the metrics for TensorBoard."""
 
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,14 +19,26 @@ def open_board(folder: Path, steps: int) -> Iterator[Callable[[Metrics], None]]:
         warnings.warn(message, stacklevel=1)
         yield lambda metrics: None
         return
-    from torch.utils.tensorboard import SummaryWriter
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
-    with SummaryWriter(str(folder), purge_step=steps + 1) as writer:
+    # SummaryWriter would encode the path as UTF-8, which fails under other locales.
+    folder.mkdir(exist_ok=True)
+    with (folder / f"events.out.tfevents.{time.time():.6f}").open("xb") as file:
+
+        def write(**fields: object) -> None:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+            file.flush()
 
         def log(metrics: Metrics) -> None:
-            for name, value in asdict(metrics).items():
-                if value is not None and name not in ("update", "steps"):
-                    writer.add_scalar(name, value, metrics.steps)
-            writer.flush()
+            scalars = [
+                Summary.Value(tag=name, simple_value=value)
+                for name, value in asdict(metrics).items()
+                if value is not None and name not in ("update", "steps")
+            ]
+            write(step=metrics.steps, summary=Summary(value=scalars))
 
+        write(file_version="brain.Event:2")
+        write(step=steps + 1, session_log=SessionLog(status=SessionLog.START))
         yield log

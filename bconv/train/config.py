@@ -1,11 +1,13 @@
 """Every setting that shapes a run's result. The defaults are those published for Bimpala."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from bconv.envs.games import LARGEST_SEED, MODES, Levels
+from bconv.envs.games import ENGINES, LARGEST_SEED, MODES, MOST_ENVS, Levels, installed_engine
+from bconv.limits import check_size
 
 # Many mazes and short rollouts keep a minibatch's samples apart, and each is used once.
 IMITATION_DEFAULTS: Mapping[str, Any] = {
@@ -22,12 +24,16 @@ IMITATION_DEFAULTS: Mapping[str, Any] = {
 SAVE_SECONDS = 30.0
 _WARM_UP_SHARE = 0.02
 _POSITIVE = math.ulp(0)
+_INT64 = 2**63 - 1
+# In one update. So many frames take 12 TiB, and so many optimiser steps take hours at any size.
+MOST_SAMPLES, MOST_OPTIMISER_STEPS = 2**30, 10**7
 
 
 def _setting(
     default: Any, meaning: str, least: float = 1, most: float = math.inf, choices: Any = None
 ) -> Any:
     """`least` and `most` bound a number."""
+    most = min(most, _INT64) if isinstance(default, int) else most
     notes = {"meaning": meaning, "least": least, "most": most, "choices": choices}
     return field(default=default, metadata=notes)
 
@@ -40,18 +46,18 @@ class TrainConfig:
     init: str = _setting("", "start from this run, checkpoint or published state_dict")
     game: str = _setting("maze", "one of ProcGen's 16 games")
     mode: str = _setting("easy", "the levels' difficulty", choices=MODES)
-    levels: int = _setting(100_000, "how many levels to train on")
-    first_level: int = _setting(0, "the first level's seed", least=0)
+    levels: int = _setting(100_000, "how many levels to train on", most=LARGEST_SEED)
+    first_level: int = _setting(0, "the first level's seed", 0, LARGEST_SEED - 1)
     architecture: str = _setting("bimpala", "bimpala, bimpala-bias or relu")
     kernel_size: int = _setting(7, "the side of the filters and of the max-pools")
     width: int = _setting(32, "channels in each convolution")
     hidden: int = _setting(256, "outputs of the dense layer")
     steps: int = _setting(1_000_000, "environment steps, rounded up to whole updates")
     seed: int = _setting(0, "seeds the weights, the levels' order and the actions", 0, LARGEST_SEED)
-    envs: int = _setting(64, "environments played side by side, over all processes")
-    rollout: int = _setting(256, "steps of each environment between updates")
-    epochs: int = _setting(3, "passes over each rollout")
-    minibatches: int = _setting(8, "optimiser steps in each epoch")
+    envs: int = _setting(64, "environments played side by side, over all processes", most=MOST_ENVS)
+    rollout: int = _setting(256, "steps of each environment between updates", most=MOST_SAMPLES)
+    epochs: int = _setting(3, "passes over each rollout", most=MOST_OPTIMISER_STEPS)
+    minibatches: int = _setting(8, "optimiser steps in each epoch", most=MOST_OPTIMISER_STEPS)
     optimiser: str = _setting(
         "adam", "muon orthogonalises the hidden layers' steps", choices=("adam", "muon")
     )
@@ -76,6 +82,14 @@ class TrainConfig:
     samples_per_pass: int = _setting(
         0, "bounds the memory; 0 stands for 256 on the CPU and 4,096 on a GPU", least=0
     )
+    reward_discount: float = _setting(
+        0.99, "PPO: the discount of the returns whose deviation scales the rewards", 0, 1
+    )
+    engine: str = _setting(
+        installed_engine() or ENGINES[0],
+        "plays the games; each draws its own pixels",
+        choices=ENGINES,
+    )
 
     @staticmethod
     def create(settings: Mapping[str, Any]) -> "TrainConfig":
@@ -88,8 +102,14 @@ class TrainConfig:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
-            if expected := _expectation(value, type(setting.default), setting.metadata):
+            notes = setting.metadata
+            if isinstance(setting.default, int):
+                check_size(setting.name, value, notes["most"], least=notes["least"])
+                object.__setattr__(self, setting.name, int(value))  # JSON cannot hold NumPy's
+            elif expected := _expectation(value, type(setting.default), notes):
                 raise ValueError(f"{setting.name} must be {expected}; got {value!r}")
+        check_size("envs × rollout", self.steps_per_update, MOST_SAMPLES)
+        check_size("epochs × minibatches", self.epochs * self.minibatches, MOST_OPTIMISER_STEPS)
         if self.steps_per_update < max(2, self.minibatches):
             raise ValueError(
                 f"envs × rollout is {self.steps_per_update}, too few for {self.minibatches} "
@@ -129,10 +149,8 @@ def _expectation(value: Any, kind: type, notes: Mapping[str, Any]) -> str | None
     if kind is str:
         return None if isinstance(value, str) else "a string"
     least, most = notes["least"], notes["most"]
-    is_number = isinstance(value, int if kind is int else (int, float))
-    if is_number and least <= value <= most and value < math.inf:
+    if isinstance(value, (int, float)) and least <= value <= min(most, sys.float_info.max):
         return None
-    noun = "a whole number" if kind is int else "a number"
     if most < math.inf:
-        return f"{noun} from {least} to {most}"
-    return "positive" if least == _POSITIVE else f"{noun} of at least {least}"
+        return f"a number from {least} to {most}"
+    return "positive" if least == _POSITIVE else f"a number of at least {least}"

@@ -2,9 +2,10 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,7 +17,7 @@ from bconv.train.config import TrainConfig
 from bconv.train.metrics import Metrics
 from bconv.train.snapshot import Snapshot
 
-FORMAT = {"format": "bconv-run", "version": 1}
+FORMAT, VERSION = "bconv-run", 2
 
 
 class RunFolder:
@@ -50,7 +51,9 @@ class RunFolder:
             yield
 
     def write_config(self, config: TrainConfig) -> None:
-        text = json.dumps({**FORMAT, "settings": asdict(config)}, indent=2)
+        text = json.dumps(
+            {"format": FORMAT, "version": VERSION, "settings": asdict(config)}, indent=2
+        )
         write_atomically(self.config, f"{text}\n".encode())
 
     def read_config(self) -> TrainConfig:
@@ -58,13 +61,24 @@ class RunFolder:
             raise FileNotFoundError(f"there is no run in {self.path}: it has no {self.config.name}")
         try:
             stored = json.loads(self.config.read_bytes())
-            if stored["format"] != FORMAT["format"]:
+            if stored["format"] != FORMAT:
                 raise ValueError(f"its format is {stored['format']!r}")
-            if stored["version"] != FORMAT["version"]:
+            if stored["version"] not in range(1, VERSION + 1):
                 raise ValueError(f"it has format version {stored['version']}; upgrade bconv")
-            return TrainConfig.create(stored["settings"])
+            config = TrainConfig.create(stored["settings"])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{self.config} does not describe a run: {error}") from error
+        return self._from_version_1(config) if stored["version"] == 1 else config
+
+    def _from_version_1(self, config: TrainConfig) -> TrainConfig:
+        """Its reward normaliser discounted by γ, and only its state tells its engine."""
+        engine = config.engine
+        if self.state.exists():
+            engine = Snapshot.load(self.state).checkpoint.engine or engine
+        elif self.checkpoint.exists():
+            message = f"the run in {self.path} does not record its engine; {engine} is assumed"
+            warnings.warn(message, stacklevel=1)
+        return replace(config, reward_discount=config.discount, engine=engine)
 
     def write_snapshot(self, snapshot: Snapshot) -> None:
         """The checkpoint comes last, so everything else is at least as far as it is."""
@@ -89,7 +103,7 @@ class RunFolder:
         return history[-1].steps if history else 0
 
     def append_metrics(self, metrics: Metrics) -> None:
-        with self.metrics.open("a") as file:
+        with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(asdict(metrics)) + "\n")
 
     def read_metrics(self) -> list[Metrics]:

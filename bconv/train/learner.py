@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bconv.train.config import TrainConfig
+from bconv.train.config import MOST_SAMPLES, TrainConfig
 from bconv.train.device import Graphed, at_precision, device_of, upload
 from bconv.train.optimiser import Optimiser
 from bconv.train.ranks import Ranks
@@ -26,6 +26,11 @@ def entropy(log_policy: Tensor) -> Tensor:
     return -(log_policy.exp() * log_policy).sum(1)
 
 
+def pass_size(config: TrainConfig, device: torch.device) -> int:
+    """The most samples in one call of the agent."""
+    return min(config.samples_per_pass or _SAMPLES_PER_PASS[device.type], MOST_SAMPLES)
+
+
 class Learner:
     """Samples are a named tuple of tensors with one row per step, `frames` among them."""
 
@@ -38,7 +43,7 @@ class Learner:
     ) -> None:
         self.losses, self.config, self.ranks = losses, config, ranks
         self.forward, self.device = at_precision(agent, config.precision), device_of(agent)
-        self.pass_size = config.samples_per_pass or _SAMPLES_PER_PASS[self.device.type]
+        self.pass_size = pass_size(config, self.device)
         self.parameters = dict(agent.named_parameters())
         self.optimiser = Optimiser(self.parameters, config)
         # On a GPU, the small layers' launches take Python longer than they run.

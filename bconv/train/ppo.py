@@ -45,7 +45,7 @@ def clipped_losses(logits: Tensor, values: Tensor, samples: Samples, clip: float
 class PPO(Trainer):
     @functools.cached_property
     def normalise(self) -> RewardNormaliser:
-        return RewardNormaliser(self.config.envs, self.config.discount)
+        return RewardNormaliser(self.config.envs, self.config.reward_discount)
 
     @property
     def value_unit(self) -> float:

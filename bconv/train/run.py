@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from bconv.agents import Checkpoint, Impala, Stage, make_agent
-from bconv.envs.vector import make_environments
+from bconv.envs.vector import make_environments, require_engine
 from bconv.storage import FilePath
 from bconv.train.board import open_board
 from bconv.train.clock import Clock
@@ -18,6 +18,7 @@ from bconv.train.config import SAVE_SECONDS, TrainConfig
 from bconv.train.device import choose_device, game_threads
 from bconv.train.folder import RunFolder
 from bconv.train.imitation import Imitation
+from bconv.train.memory import check_memory
 from bconv.train.metrics import ACTIVITIES, Metrics
 from bconv.train.ppo import PPO
 from bconv.train.ranks import Ranks, joined
@@ -44,11 +45,15 @@ def open_run(
     place, folder = choose_device(device), RunFolder(out)
     with joined(place) as ranks, ExitStack() as stack:
 
+        def check(config: TrainConfig) -> None:
+            require_engine(config.engine)
+            check_memory(config, place, ranks.count)
+
         def prepare() -> tuple[TrainConfig, Checkpoint | Snapshot]:
             if not resume:
                 folder.refuse_existing_run()
-                return _beginning(settings)
-            resumed_config(folder, settings)  # before the lock's file is made
+                return _beginning(settings, check)
+            check(resumed_config(folder, settings))  # before the lock's file is made
             stack.enter_context(folder.locked())
             return _continuation(folder, resumed_config(folder, settings))
 
@@ -81,9 +86,13 @@ def resumed_config(folder: RunFolder, settings: Mapping[str, Any]) -> TrainConfi
     return config
 
 
-def _beginning(settings: Mapping[str, Any]) -> tuple[TrainConfig, Checkpoint]:
+def _beginning(
+    settings: Mapping[str, Any], check: Callable[[TrainConfig], None] = lambda config: None
+) -> tuple[TrainConfig, Checkpoint]:
+    """`check` sees the settings before any weights are made."""
     if not settings.get("init"):
         config = TrainConfig.create(settings)
+        check(config)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
             return config, Checkpoint(make_agent(*(getattr(config, n) for n in AGENT_SETTINGS)))
@@ -91,6 +100,7 @@ def _beginning(settings: Mapping[str, Any]) -> tuple[TrainConfig, Checkpoint]:
     found = {name: getattr(start.agent, name) for name in AGENT_SETTINGS}
     config = TrainConfig.create({**found, **settings, "init": os.fspath(settings["init"])})
     _check_agent(start.agent, config, config.init)
+    check(config)
     return config, start
 
 
@@ -102,13 +112,16 @@ def _continuation(
         return _beginning(asdict(config))
     _check_agent(snapshot.checkpoint.agent, config, folder.state)
     steps = snapshot.updates * config.steps_per_update
-    if snapshot.checkpoint.history[-1:] != [
-        Stage(config.method, config.training_levels(), steps)
-    ] or (len(snapshot.statistics["episodes"]) != config.envs):
+    stage, envs = snapshot.checkpoint.history[-1], len(snapshot.statistics["episodes"])
+    if stage != _stage(config, steps) or envs != config.envs:
         raise ValueError(f"{folder.state} does not belong to the settings in {folder.config}")
     if snapshot.updates > config.updates:
         raise ValueError(f"the run has taken {steps} steps already; got steps {config.steps}")
     return config, snapshot
+
+
+def _stage(config: TrainConfig, steps: int) -> Stage:
+    return Stage(config.method, config.training_levels(), steps, config.engine)
 
 
 def _check_agent(agent: Impala, config: TrainConfig, source: FilePath) -> None:
@@ -152,7 +165,9 @@ class Run:
             )
         threads = game_threads(device, envs)
         seed = derived_seed(config.seed, ranks.rank, updates, 1)
-        environments = make_environments(config.training_levels(), envs, seed, threads)
+        environments = make_environments(
+            config.training_levels(), envs, seed, threads, config.engine
+        )
         agent = self.agent.to(device, torch.float32)
         return METHODS[config.method](agent, environments, config, ranks)
 
@@ -190,8 +205,7 @@ class Run:
             self._save()
 
     def _save(self) -> None:
-        trainer, config = self.trainer, self.config
-        stage = Stage(config.method, config.training_levels(), trainer.steps)
+        trainer, stage = self.trainer, _stage(self.config, self.trainer.steps)
         checkpoint = Checkpoint(self.agent, [*self.history, stage], trainer.value_unit)
         with self.clock.timing("saving"):
             snapshot = Snapshot.take(trainer, checkpoint)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bconv.envs import vector
-from bconv.envs.games import GAMES, MODES, Levels
+from bconv.envs.games import ENGINES, GAMES, MODES, Levels
 from bconv.envs.vector import (
     EnvpoolEnvironments,
     MissingDependencyError,
@@ -60,7 +60,9 @@ def test_cheese_pays_ten_and_ends_the_episode():
         (lambda: Levels("pong"), "unknown game 'pong'; choose one of bigfish"),
         (lambda: Levels("maze", mode="extreme"), "mode must be easy or hard"),
         (lambda: Levels("maze", 2**31 - 5, 10), "level seeds"),
-        (lambda: make_environments(Levels("maze"), 0, 0), "at least 1"),
+        (lambda: make_environments(Levels("maze"), 0, 0), "from 1 to 524,288; got 0"),
+        (lambda: make_environments(Levels("maze"), 10**6, 0), "from 1 to 524,288"),
+        (lambda: make_environments(Levels("maze"), 1, 0, engine="gym"), "engine must be"),
         (lambda: make_environments(Levels("maze"), 1, -1), "seed must be"),
     ],
 )
@@ -73,10 +75,13 @@ def test_missing_pieces_name_their_install_command(monkeypatch):
     def unloadable(*arguments):
         raise OSError("libGL.so.1: cannot open shared object file")
 
-    for backends, message in [((), "pip install"), ([("os", unloadable, "libgl1")], "apt-get")]:
-        monkeypatch.setattr(vector, "_BACKENDS", backends)
-        with pytest.raises(MissingDependencyError, match=message):
-            make_environments(Levels("maze"), 1, 0)
+    monkeypatch.setitem(vector._BACKENDS, "procgen", (unloadable, "libgl1"))
+    with pytest.raises(MissingDependencyError, match="apt-get install libgl1"):
+        make_environments(Levels("maze"), 1, 0)
+    for engine in ENGINES:
+        monkeypatch.setitem(sys.modules, engine, None)
+    with pytest.raises(MissingDependencyError, match="pip install"):
+        make_environments(Levels("maze"), 1, 0)
 
 
 @pytest.mark.parametrize("mode", MODES)

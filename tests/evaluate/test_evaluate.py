@@ -19,6 +19,7 @@ from bconv.evaluate import (
     Policy,
     Score,
     evaluate,
+    evaluate_mazes,
     held_out,
     play_levels,
     play_mazes,
@@ -174,7 +175,9 @@ def checkpoint(tmp_path):
     """A small agent that goes right."""
     agent = Bimpala(1, 1, 1)
     agent.logits_fc.bias.data[RIGHT] = 50
-    Checkpoint(agent, [Stage("ppo", Levels("maze", 10**9, 3), 1)]).save(tmp_path / "agent")
+    Checkpoint(agent, [Stage("ppo", Levels("maze", 10**9, 3), 1, "procgen")]).save(
+        tmp_path / "agent"
+    )
     return tmp_path / "agent"
 
 
@@ -208,9 +211,42 @@ def test_an_unknown_training_range_is_said_to_be_assumed(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
+    ("engine", "note"),
+    [("envpool", "trained on envpool, but procgen plays"), (None, "does not record its game")],
+)
+def test_another_or_an_unknown_engine_is_noted(tmp_path, capsys, engine, note):
+    Checkpoint(Bimpala(1, 1, 1), [Stage("ppo", Levels("leaper"), 1, engine)]).save(tmp_path / "a")
+    assert main(["eval", str(tmp_path / "a"), "--levels=1", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["engine"] == "procgen"
+    assert [note in each for each in found["notes"]] == [True]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda count: evaluate(Policy(None), TRAINING, count),
+        lambda count: evaluate_mazes(Policy(None), [parse_maze("M.C")] * 100, count // 100),
+        lambda count: play_levels(Policy(None), Levels("leaper"), count),
+        lambda count: held_out.unseen_seeds(TRAINING, count),
+        lambda count: held_out.unseen_layouts(TRAINING, count),
+    ],
+)
+def test_endless_evaluations_are_refused(call):
+    with pytest.raises(ValueError, match="to 10,000,000; got 100000000"):
+        call(10**8)
+
+
+def test_any_count_asks_for_all_layouts_of_a_small_size(monkeypatch):
+    monkeypatch.setattr(held_out, "PATIENCE", 100)
+    assert 0 < len(held_out.unseen_layouts([], 10**9, size=3)) < 100
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--levels 0", "at least 1"),
+        ("--levels 0", "from 1 to 10,000,000; got 0"),
+        ("--levels 100000000", "from 1 to 10,000,000; got 100000000"),
         ("--size 4", "size must be odd"),
         ("--game pong", "unknown game"),
         ("--game heist --size 3", "only mazes"),

@@ -77,6 +77,9 @@ def test_a_diverged_run_does_not_stop_the_others(tmp_path):
         (["--architectures", "relu", "vit"], "unknown architecture 'vit'"),
         (["--games", "maze", "maze"], "each once"),
         (["--seeds=0"], "seeds must be"),
+        (["--seeds=100000000"], "seeds must be a whole number from 1 to 1,000,000"),
+        (["--seeds=600000"], "games × architectures × seeds must be"),
+        (["--width=1000000"], "width must be"),
         (["--draw-only"], "there is no sweep"),
     ],
 )

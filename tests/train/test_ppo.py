@@ -115,6 +115,17 @@ def test_normaliser_tracks_discounted_returns():
     assert normalise.returns[0] == 0
 
 
+@pytest.mark.parametrize(("settings", "expected"), [({}, 0.99), ({"reward_discount": 0.5}, 0.5)])
+def test_the_normaliser_has_its_own_discount(settings, expected):
+    class Salary(Quiz):
+        def step(self, actions):
+            return Step(self.first_frames(), np.ones(16, np.float32), np.zeros(16, bool))
+
+    ppo = PPO(Table(), Salary(), replace(CONFIG, discount=0.8, **settings))
+    rollout(ppo)
+    assert ppo.value_unit == pytest.approx(np.cumsum(expected ** np.arange(16)).std(), rel=1e-3)
+
+
 def test_episodes_span_rollouts():
     score = Scoreboard(2)
     assert score(np.array([[1, 2], [3, 4]]), np.array([[False, False], [False, True]])) == [(6, 2)]

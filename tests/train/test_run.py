@@ -44,7 +44,7 @@ def test_other_games_and_architectures(tmp_path, architecture):
     train(tmp_path, **CPU | settings, architecture=architecture)
     saved = Checkpoint.load(tmp_path)
     assert (saved.agent.architecture, saved.agent.width) == (architecture, 4)
-    assert saved.history == [Stage("ppo", Levels("heist", 5, 9, "hard"), 64)]
+    assert saved.history == [Stage("ppo", Levels("heist", 5, 9, "hard"), 64, "procgen")]
 
 
 def test_tensorboard_shows_each_update_once_after_a_resume(tmp_path):
