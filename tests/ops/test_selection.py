@@ -7,8 +7,10 @@ import threading
 import pytest
 import torch
 
-from bconv.ops.gpu import selection, store, trials
+from bconv.ops.gpu import pool, selection, stem, store, trials
 from bconv.ops.gpu.work import Work, random_arguments, random_like
+from bconv.ops.pool import PoolCall
+from bconv.ops.stem import StemCall
 
 CPU = torch.device("cpu")
 TIMES = {"first": 3.0, "quick": 2.0, "rogue": 1.0, "torch": 4.0}
@@ -85,6 +87,7 @@ def test_the_fastest_wins_and_is_timed_once(race, winner):
     [
         (one_wrong_element, "values differ"),
         (all_but_one_row, "values differ"),
+        (lambda inputs, outs: outs[0].fill_(torch.inf), "values differ"),
         (raising(SyntaxError("line 1\nno such instruction")), "SyntaxError: no such instruction"),
     ],
 )
@@ -241,3 +244,52 @@ def test_samples_have_the_layout_that_a_kernel_is_compiled_for():
         assert (sample.shape, sample.stride()) == (tensor.shape, tensor.stride())
         assert sample.data_ptr() % 16 == tensor.data_ptr() % 16
         assert sample.all()
+
+
+def trial_fault(kernels, call, change):
+    """Of a candidate that is plain PyTorch at the call's precision, with its argmax changed."""
+    work = kernels.forward_work
+
+    def run(inputs, outs):
+        work.plain(inputs, outs)
+        outs[1].copy_(change(call._make(inputs), outs[1]))
+
+    trial = trials.Trials(work, {"rogue": run}, call, [call.empty_output(), call.empty_kept()])
+    trial.passes("rogue")
+    return trial.faults["rogue"]
+
+
+def stem_call(dtype, window=(7, 2, 3)):
+    weight, bias = torch.empty(8, 3, 7, 7, dtype=dtype), torch.empty(8, dtype=dtype)
+    return StemCall(torch.empty(2, 36, 41, 3, dtype=torch.uint8), weight, bias, *window)
+
+
+def one_loser(call, argmax):
+    maps = call._convolved() if isinstance(call, StemCall) else call.x
+    argmax[1, 2, 3, 4] = call.window().pool_with_argmax(-maps)[1][1, 2, 3, 4]
+    return argmax
+
+
+def one_in_the_padding(call, argmax):
+    argmax[0, 0, 0, 0] = 255
+    return argmax
+
+
+def one_past_the_window(call, argmax):
+    argmax[0, 0, 0, 0] = 4
+    return argmax
+
+
+@pytest.mark.parametrize("window", [(7, 2, 3), (2, 3, 0), (16, 5, 8)], ids=str)
+@pytest.mark.parametrize("dtype", trials.LIMITS, ids=str)
+def test_a_stems_near_ties_may_go_either_way(dtype, window):
+    assert trial_fault(stem.KERNELS, stem_call(dtype, window), lambda call, argmax: argmax) is None
+
+
+@pytest.mark.filterwarnings("ignore:bconv does without")
+@pytest.mark.parametrize("change", [one_loser, one_in_the_padding, one_past_the_window])
+@pytest.mark.parametrize("dtype", trials.LIMITS, ids=str)
+def test_one_position_that_holds_no_maximum_is_refused(dtype, change):
+    assert "chosen maxima differ" in trial_fault(stem.KERNELS, stem_call(dtype), change)
+    call = PoolCall(torch.empty(2, 3, 12, 12, dtype=dtype), 7, 2, 3)
+    assert "positions differ" in trial_fault(pool.KERNELS, call, change)

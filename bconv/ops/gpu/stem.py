@@ -1,9 +1,11 @@
 """The stem: one fused kernel for each pass, or a sliding product and a max-pool."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from bconv_kernels import (
     can_unfuse,
     stem_backward,
@@ -16,7 +18,8 @@ from torch import Tensor
 
 from bconv.ops.call import Gradients
 from bconv.ops.gpu.passes import TritonKernels
-from bconv.ops.gpu.work import TRITON, UNFUSED
+from bconv.ops.gpu.trials import MaximaWork
+from bconv.ops.gpu.work import TRITON, UNFUSED, Inputs
 from bconv.ops.stem import StemCall
 
 
@@ -44,6 +47,21 @@ def algorithms(call: StemCall) -> dict[str, Launchers]:
     return {UNFUSED: Launchers(unfused_stem_forward, unfused_stem_backward, tf32), **fused}
 
 
-# Two convolutions that round differently settle near ties differently. A map in bfloat16, as torch
-# and the unfused stem pool it, has ties in a few windows of a hundred.
-KERNELS = TritonKernels("stem", StemCall, algorithms, tf32_switch="conv", moved_share=0.1)
+def values_at(inputs: Inputs, argmax: Tensor) -> Tensor:
+    """The convolution at each window's chosen pixel, or NaN if the window has no such pixel."""
+    call = StemCall(*inputs)
+    maps, (size, stride, padding) = call._convolved(), call.window()
+    rows, columns = argmax.shape[2:]
+    padded = F.pad(maps, [padding] * 4, value=torch.nan)
+    windows = padded.unfold(2, size, stride).unfold(3, size, stride)
+    top, left = (torch.arange(n, device=maps.device) * stride - padding for n in (rows, columns))
+    # Bytes, since a large batch has 10⁸ windows. An argmax holds four bits of each coordinate.
+    down, across = (argmax // 16 - top[:, None].byte()) % 16, (argmax - left.byte()) % 16
+    found = torch.full_like(argmax, torch.nan, dtype=maps.dtype)
+    for i, j in itertools.product(range(size), repeat=2):
+        torch.where((down == i) & (across == j), windows[..., i, j], found, out=found)
+    return found
+
+
+KERNELS = TritonKernels("stem", StemCall, algorithms, tf32_switch="conv")
+KERNELS.forward_work = MaximaWork(**vars(KERNELS.forward_work), values_at=values_at)

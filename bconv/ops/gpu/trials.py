@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +19,17 @@ LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 ROUND_SECONDS = 2e-3
 ROUNDS = 5
 SECONDS_PER_CANDIDATE = 0.05
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MaximaWork(Work):
+    """Its results are maxima of computed values, and their positions.
+
+    Rounding may give a near tie to either side, so a position is judged by the value found there.
+    """
+
+    # From inputs and positions. NaN where a position lies outside its window.
+    values_at: Callable[[Inputs, Tensor], Tensor]
 
 
 class DeviceFaultError(RuntimeError):
@@ -89,12 +101,16 @@ class Trials:
             if actual is None or expected is None:
                 continue
             if actual.is_floating_point():
-                error, limit = _relative_error(actual, expected), self.limit
+                what, error = "values", _relative_error(actual, expected)
+            elif isinstance(self.work, MaximaWork) and (maxima := self.expected[0]) is not None:
+                found = self.work.values_at([*map(_widened, self.inputs)], actual)
+                what, error = "chosen maxima", _relative_error(found, maxima)
+            elif torch.equal(actual, expected):
+                continue
             else:
-                error = (actual != expected).count_nonzero().item() / actual.numel()
-                limit = self.work.moved_share
-            if not error <= limit:
-                return f"its values differ from PyTorch's by {error:.1e}, over {limit:.0e}"
+                return "its positions differ from PyTorch's"
+            if not error <= self.limit:
+                return f"its {what} differ from PyTorch's by {error:.1e}, over {self.limit:.0e}"
         return None
 
 
