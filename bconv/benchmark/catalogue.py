@@ -2,15 +2,9 @@
 
 import functools
 
-from bconv.benchmark.cases import (
-    POOLED_GRADIENT_LIMIT,
-    Case,
-    ModelCase,
-    PPOCase,
-    bimpala,
-    layer_case,
-)
+from bconv.benchmark.cases import Case, ModelCase, bimpala, layer_case
 from bconv.benchmark.layer_shape import LayerShape
+from bconv.benchmark.ppo_case import PPOCase
 from bconv.benchmark.spectra_cases import spectra_cases
 from bconv.train.config import TrainConfig
 
@@ -44,11 +38,7 @@ CASES: dict[str, Case] = {
         f"3x3-{channels}": layer_case(LayerShape(32, channels, channels, side, side, kernel=3))
         for channels, side in ((32, 56), (64, 28), (128, 14))
     },
-    "bimpala": ModelCase(
-        "Bimpala, batch 256, forward + backward",
-        functools.partial(bimpala, 256),
-        gradient_limit=POOLED_GRADIENT_LIMIT,
-    ),
+    "bimpala": ModelCase("Bimpala, batch 256, forward + backward", functools.partial(bimpala, 256)),
     "inference64": _inference(64),
     "inference1": _inference(1),
     # A short rollout, with the default run's inference batch, epochs and samples per pass.

@@ -3,9 +3,10 @@
 import functools
 from dataclasses import replace
 
-from bconv.benchmark.cases import Case, ModelCase, PPOCase, bimpala, layer_case, network_case
+from bconv.benchmark.cases import Case, ModelCase, bimpala, layer_case
 from bconv.benchmark.layer_shape import LayerShape
 from bconv.benchmark.plain import BCONV, NAIVE, PLAIN, candidate
+from bconv.benchmark.ppo_case import PPOCase
 from bconv.benchmark.setting import Setting
 from bconv.benchmark.spectra_cases import EigensolverCase, spectra_cases
 from bconv.benchmark.switches import runs_triton
@@ -40,8 +41,7 @@ def gpu_cases(setting: Setting) -> dict[str, Case]:
         description = (
             f"Bimpala, batch {batch:,}, {'forward + backward' if backward else 'inference'}"
         )
-        case = network_case(description, make, setting, backward)
-        return replace(case, implementations=(*ours, *NETWORK_BASELINES))
+        return ModelCase(description, make, backward, (*ours, *NETWORK_BASELINES), setting)
 
     models: dict[str, ModelCase | PPOCase] = {
         **{

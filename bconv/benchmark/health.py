@@ -7,7 +7,7 @@ from importlib import import_module
 import torch
 from torch import Tensor, nn
 
-from bconv.benchmark.cases import Case, ModelCase, candidate_names, error_limit, network_case
+from bconv.benchmark.cases import Case, ModelCase, candidate_names
 from bconv.benchmark.layer_shape import LayerShape
 from bconv.benchmark.plain import BCONV
 from bconv.benchmark.setting import Setting
@@ -74,7 +74,7 @@ def _backends(
 def _cases(shape: LayerShape, setting: Setting) -> dict[str, Case]:
     """The block comes first."""
     channels, size, side = shape.in_channels, (shape.height, shape.width), shape.kernel
-    window, limit = Window(side, stride=2, padding=shape.padding), error_limit(setting.epsilon)
+    window = Window(side, stride=2, padding=shape.padding)
 
     def maps() -> Tensor:
         return torch.randn(shape.batch, channels, *size)
@@ -90,14 +90,14 @@ def _cases(shape: LayerShape, setting: Setting) -> dict[str, Case]:
         frames = torch.randint(256, (shape.batch, *size, 3), dtype=torch.uint8)
         return Stem(3, channels, side, window), frames
 
-    def exact(make: Callable[[], tuple[nn.Module, Tensor]]) -> ModelCase:
-        return ModelCase("", make, output_limit=limit, gradient_limit=limit, setting=setting)
+    def case(make: Callable[[], tuple[nn.Module, Tensor]]) -> ModelCase:
+        return ModelCase("", make, setting=setting)
 
     return {
-        "block": exact(block),
-        "dense": exact(dense),
-        "pool": exact(lambda: (MaxPool(window), maps())),
-        "stem": network_case("", stem, setting),
+        "block": case(block),
+        "dense": case(dense),
+        "pool": case(lambda: (MaxPool(window), maps())),
+        "stem": case(stem),
         "b_sym": DenseCase("", lambda: FCBilinear(37, 3), device=setting.device),
         "decompose": DecompositionCase("", lambda: FCBilinear(37, 3), 2, setting.device),
     }

@@ -4,9 +4,19 @@ import math
 import random
 from dataclasses import dataclass
 
+from bconv.limits import check_size
+
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 # Multiplications in one branch's forward pass. Larger draws take PyTorch seconds per call.
 LARGEST_DRAW = 2e10
+MOST_DRAWS = 1000
+# The check holds several float64 copies of each tensor, and computes the layer in float64.
+MOST_ELEMENTS = 2**29
+MOST_PRODUCTS = 10**13
+_LARGEST = {
+    **dict.fromkeys(("batch", "in_channels", "out_channels", "height", "width", "groups"), 2**20),
+    **dict.fromkeys(("kernel", "stride", "dilation"), 255),
+}
 
 
 @dataclass(frozen=True)
@@ -26,9 +36,16 @@ class LayerShape:
     backward: bool = True
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if type(value) is int and value < 1:
-                raise ValueError(f"{name} must be at least 1; got {value}")
+        for name, most in _LARGEST.items():
+            check_size(name, getattr(self, name), most)
+        pixels, channels = self.batch * self.height * self.width, self.in_channels
+        widest, filters = max(channels, self.out_channels), channels * self.out_channels
+        check_size("batch × channels × height × width", pixels * widest, MOST_ELEMENTS)
+        # Rounded up: the layer itself refuses groups that do not divide the channels.
+        weights = -(-filters // self.groups) * self.kernel**2
+        check_size("the number of weights in a branch", weights, MOST_ELEMENTS)
+        multiplications = -(-pixels // self.stride**2) * weights
+        check_size("the number of multiplications in a branch", multiplications, MOST_PRODUCTS)
 
     @property
     def padding(self) -> int:
@@ -49,6 +66,7 @@ class LayerShape:
 
 def draw_shapes(count: int, seed: int) -> list[LayerShape]:
     """Odd kernels of 3–11; 8–128 channels, maps of 7–128 and batches of 1–256, log-uniformly."""
+    check_size("the number of random layers", count, MOST_DRAWS, least=0)
     rng = random.Random(seed)
 
     def between(low: int, high: int) -> int:

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-# The gap between 1 and the next number, for the operands of products.
-PRECISIONS = {"float32": 2.0**-23, "tf32": 2.0**-10, "bfloat16": 2.0**-7}
+PRECISIONS = ("float32", "tf32", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -16,10 +15,6 @@ class Setting:
     @property
     def on_gpu(self) -> bool:
         return self.device != "cpu"
-
-    @property
-    def epsilon(self) -> float:
-        return PRECISIONS[self.precision]
 
 
 CPU = Setting()

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bconv.benchmark.accuracy import checked_errors
+from bconv.benchmark.accuracy import checked_error, spoil
 from bconv.benchmark.cases import Case, Job
 from bconv.benchmark.plain import BCONV, NAIVE, Implementation
 from bconv.nn import BConv2D, FCBilinear
 from bconv.spectra import b_sym, decompose
 from bconv.spectra.eigensolver import solve_with_triton
-from bconv.spectra.patches import Layer, branch_rows
+from bconv.spectra.patches import Layer
 
 ERROR_LIMIT = 1e-5
 # torch's float32 eigh reaches 2e-5 on a GPU, and is still the rival to time.
@@ -38,14 +38,13 @@ class _LayerCase:
                 return layer, None
             return layer, torch.randn(self.directions, len(layer.weight_u)).to(self.device)
 
-    def _errors(self, who: str, evaluate: Callable[[Tensor], Tensor]) -> dict[str, float]:
-        """`evaluate` takes patches [D, n] to the forms' values on them, [m, n]."""
+    def _probes(self) -> tuple[Tensor, Tensor]:
+        """Patches X [D, n], and each form's matrix times them, [m, D, n], in float64."""
         layer, directions = self._inputs
-        u, v = (rows.double() for rows in branch_rows(layer))
-        patches = _normal(u.shape[1], PROBES).to(u)
-        product = (u @ patches) * (v @ patches)
-        expected = product if directions is None else directions.double() @ product
-        return _checked(who, evaluate(patches.float()), expected)
+        u, v = (rows.double() for rows in _branch_rows(layer))
+        x = _normal(u.shape[1], PROBES).to(u)
+        images = (u[:, :, None] * (v @ x)[:, None] + v[:, :, None] * (u @ x)[:, None]) / 2
+        return x, images if directions is None else torch.tensordot(directions.double(), images, 1)
 
 
 class DecompositionCase(_LayerCase):
@@ -61,23 +60,23 @@ class DecompositionCase(_LayerCase):
         run: Callable[[], tuple[Tensor, Tensor]] = factored
         if implementation.plain:
             run = functools.partial(_torch_eigh, b_sym(layer, directions).detach())
-        return Job(run, lambda: self._errors(implementation.name, lambda x: _evaluate(*run(), x)))
+        return Job(run, lambda: _checked_pairs(implementation, *run(), *self._probes()))
 
 
 class DenseCase(_LayerCase):
-    """`b_sym`. The naive way only allocates an array of its size and fills it with ones."""
+    """`b_sym`. The naive way is one batched product, [u v] [v u]ᵀ / 2."""
 
     def job(self, implementation: Implementation) -> Job:
         layer, _ = self._inputs
-        run = functools.partial(b_sym, layer)
-        if not implementation.plain:
-            return Job(run, lambda: self._errors("bconv", lambda x: (x * (run() @ x)).sum(1)))
-        count, size = branch_rows(layer)[0].shape
+        run = functools.partial(_plain_b_sym if implementation.plain else b_sym, layer)
 
-        def fill() -> Tensor:
-            return torch.empty(count, size, size, device=self.device).fill_(1)
+        def check() -> dict[str, float]:
+            matrices, (x, expected) = run().detach(), self._probes()
+            actual = torch.stack([matrix.double() @ x for matrix in matrices])
+            spoil([matrices])
+            return _checked(implementation, actual, expected)
 
-        return Job(fill, lambda: _checked("naive", torch.stack(fill().aminmax()), torch.ones(2)))
+        return Job(run, check)
 
 
 @dataclass(frozen=True)
@@ -97,9 +96,7 @@ class EigensolverCase:
 
         def check() -> dict[str, float]:
             x = _normal(self.size, PROBES).to(self.device, torch.float64)
-            values, vectors = run()
-            actual = _evaluate(values.double(), vectors.double(), x)
-            return _checked(implementation.name, actual, (x * (cores.double() @ x)).sum(1))
+            return _checked_pairs(implementation, *run(), x, cores.double() @ x)
 
         return Job(run, check)
 
@@ -109,13 +106,40 @@ def _torch_eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return values, columns.mT
 
 
-def _evaluate(values: Tensor, vectors: Tensor, patches: Tensor) -> Tensor:
-    return (values[:, :, None] * (vectors @ patches).square()).sum(1)
+def _plain_b_sym(layer: Layer) -> Tensor:
+    u, v = _branch_rows(layer)
+    return torch.stack([u, v], 2) @ (torch.stack([v, u], 1) / 2)
 
 
-def _checked(who: str, actual: Tensor, expected: Tensor) -> dict[str, float]:
-    limit = ERROR_LIMIT if who == BCONV.name else PLAIN_ERROR_LIMIT
-    return checked_errors(who, {"output": actual}, {"output": expected}, {"output": limit})
+def _branch_rows(layer: Layer) -> tuple[Tensor, Tensor]:
+    """Read from the weights afresh, so that the check shares no code with what it checks."""
+    u, v = (
+        torch.column_stack([weight.flatten(1), *([] if bias is None else [bias])]).detach()
+        for weight, bias in ((layer.weight_u, layer.bias_u), (layer.weight_v, layer.bias_v))
+    )
+    return u, v
+
+
+def _checked_pairs(
+    implementation: Implementation, values: Tensor, vectors: Tensor, x: Tensor, expected: Tensor
+) -> dict[str, float]:
+    """Eigenpairs add up to their matrix and are orthonormal. Many other pairs do only the first."""
+    mixes, images, recovered = _normal(values.shape[1], PROBES).to(x), [], []
+    for scales, rows in zip(values.detach(), vectors.detach(), strict=True):
+        rows = rows.double()
+        images.append(rows.T @ (scales[:, None] * (rows @ x)))
+        recovered.append(rows @ (rows.T @ mixes))
+    spoil([values, vectors])
+    errors = _checked(implementation, torch.stack(images), expected)
+    angles, limit = torch.stack(recovered), PLAIN_ERROR_LIMIT
+    checked_error(implementation.name, "angles", angles, mixes.expand_as(angles), limit, limit)
+    return errors
+
+
+def _checked(implementation: Implementation, actual: Tensor, expected: Tensor) -> dict[str, float]:
+    limit = PLAIN_ERROR_LIMIT if implementation.plain else ERROR_LIMIT
+    who = implementation.name
+    return {"output": checked_error(who, "output", actual, expected, limit, PLAIN_ERROR_LIMIT)}
 
 
 def _normal(*shape: int) -> Tensor:

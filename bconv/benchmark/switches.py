@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -15,6 +15,9 @@ from bconv.ops.gpu.selection import VARIABLE
 from bconv.train.device import choose_device
 
 Result = TypeVar("Result")
+# torch's `fp32_precision` switches by their inner names, since oneDNN's has no setter of its own.
+_PARENTS = ("generic", "all"), ("cuda", "all"), ("mkldnn", "all")
+_PRODUCTS = ("cuda", "matmul"), ("mkldnn", "matmul")
 
 
 def choose_setting(device_name: str, precision: str | None) -> Setting:
@@ -39,6 +42,15 @@ def narrowed(tensor: Tensor, setting: Setting) -> Tensor:
     return tensor.to(setting.device, torch.bfloat16 if narrow else tensor.dtype)
 
 
+def epsilon(setting: Setting, dtype: torch.dtype = torch.float32) -> float:
+    """The gap between 1 and the next number, for the operands of a `dtype` model's products."""
+    if setting.precision == "bfloat16":
+        dtype = torch.bfloat16
+    elif setting.precision == "tf32" and dtype == torch.float32:
+        dtype = torch.float16  # which has TF32's mantissa
+    return torch.finfo(dtype).eps
+
+
 def applied(
     run: Callable[[], Result], setting: Setting, implementation: Implementation
 ) -> Callable[[], Result]:
@@ -55,18 +67,37 @@ def applied(
 
 @contextmanager
 def torch_switches(setting: Setting) -> Iterator[None]:
-    # The older switches, since parts of torch.compile refuse to read a mix of old and new.
-    tf32, backends = setting.precision == "tf32", torch.backends
-    with ExitStack() as undo:
-        for owner, name, value in (
-            (backends.cudnn, "benchmark", True),
-            (backends.cudnn, "allow_tf32", tf32),
-            (backends.cuda.matmul, "allow_tf32", tf32),
-        ):
-            if setting.on_gpu:
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
+    """Sets a GPU's precision and cuDNN's benchmark mode, and puts back exactly what was there.
+
+    A switch that was never set inherits, and reading it does not tell. cuDNN's convolutions cannot
+    even be returned to that state, so they are steered through their parent wherever they follow.
+    """
+    if not setting.on_gpu:
         yield
+        return
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    tf32, cudnn = setting.precision == "tf32", torch.backends.cudnn
+    wanted, own, benchmark = "tf32" if tf32 else "ieee", {}, cudnn.benchmark
+    # Under parents that say nothing, each switch shows its own value.
+    for switch in (*_PARENTS, *_PRODUCTS):
+        own[switch] = read(*switch)
+        write(*switch, "none" if switch in _PARENTS else "ieee")
+    # The older switch can be read now that no newer one contradicts it.
+    older = torch.get_float32_matmul_precision()
+    try:
+        write("cuda", "all", wanted)
+        if read("cuda", "conv") != wanted:
+            own["cuda", "conv"] = read("cuda", "conv")
+            write("cuda", "conv", wanted)
+        # This sets both APIs, since parts of torch.compile refuse to read a mix of them.
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        cudnn.benchmark = True
+        yield
+    finally:
+        cudnn.benchmark = benchmark
+        torch.set_float32_matmul_precision(older)
+        for switch, value in own.items():
+            write(*switch, value)
 
 
 @contextmanager

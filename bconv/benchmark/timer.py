@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from bconv.benchmark.cases import Case
+from bconv.benchmark.cases import Case, Job
 from bconv.benchmark.memory import peak_bytes, peak_gpu_bytes
+from bconv.benchmark.plain import Implementation
 from bconv.benchmark.results import CaseResult, Measurement
 
 LEAST_ROUNDS = 3
@@ -39,7 +40,7 @@ def measure(name: str, case: Case, seconds: float, on_gpu: bool = False) -> Case
         for each in case.implementations:
             job = case.job(each)
             try:
-                errors[each], jobs[each.name] = job.check(), job
+                errors[each], jobs[each.name] = _checked(job, each), job
             except Exception as error:  # one candidate's failure must not cost the others' times
                 if not each.candidate:
                     raise
@@ -55,6 +56,14 @@ def measure(name: str, case: Case, seconds: float, on_gpu: bool = False) -> Case
         for each, found in errors.items()
     ]
     return CaseResult(name, case.description, measurements, failures)
+
+
+def _checked(job: Job, implementation: Implementation) -> dict[str, float]:
+    errors = job.check()
+    if implementation.compiled:
+        job.run()  # the check may have compiled a masked model instead
+    # The calls that are timed replay launches and reuse spectra, unlike a first call.
+    return errors if implementation.plain else job.check()
 
 
 def _time(run: Callable[[], object], repeats: int) -> float:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 DEFAULT_CASES = ["conv32", "conv16", "conv8"]
 NUMBERS = ("batch", "kernel", "stride", "dilation", "groups")
+MOST_SECONDS = 3600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +58,16 @@ def run(arguments: argparse.Namespace) -> None:
         from bconv.report.speed_chart import draw_speed_chart
 
         draw_speed_chart(results, arguments.chart)
+    if not arguments.show:
+        _refuse_wrong_candidates(results)
+
+
+def _refuse_wrong_candidates(results: Results) -> None:
+    """Only once the others' times are out."""
+    for case in results.cases:
+        for failure in case.failures.values():
+            if failure.startswith(ArithmeticError.__name__):
+                raise ArithmeticError(f"in {case.name}, {failure.partition(': ')[2]}")
 
 
 def _own_shape(arguments: argparse.Namespace) -> LayerShape | None:
@@ -84,14 +95,22 @@ def _named_cases(setting: Setting) -> "dict[str, Case]":
     return CASES if setting == CPU else {}
 
 
-def _chosen_cases(arguments: argparse.Namespace, setting: Setting) -> "dict[str, Case]":
-    from bconv.benchmark.cases import layer_case
+def _shapes(arguments: argparse.Namespace) -> dict[str, LayerShape]:
+    drawn = draw_shapes(arguments.random, arguments.seed)
+    shapes = {f"random{n}": shape for n, shape in enumerate(drawn, 1)}
+    return shapes | {"yours": own} if (own := _own_shape(arguments)) else shapes
 
-    drawn, named = draw_shapes(arguments.random, arguments.seed), _named_cases(setting)
-    layers = {f"random{n}": layer_case(shape, setting) for n, shape in enumerate(drawn, 1)}
-    if shape := _own_shape(arguments):
-        layers["yours"] = layer_case(shape, setting)
-    names = arguments.cases or ([] if layers else DEFAULT_CASES)
+
+def _chosen_cases(
+    names: list[str], shapes: dict[str, LayerShape], setting: Setting
+) -> "dict[str, Case]":
+    from bconv.benchmark.cases import check_memory, layer_case
+
+    for shape in shapes.values():
+        check_memory(shape, setting)
+    named = _named_cases(setting)
+    layers = {name: layer_case(shape, setting) for name, shape in shapes.items()}
+    names = names or ([] if layers else DEFAULT_CASES)
     if names and not named:
         raise ValueError(
             f"the CPU's named cases are float32; for {setting.precision}, describe a layer, "
@@ -103,6 +122,11 @@ def _chosen_cases(arguments: argparse.Namespace, setting: Setting) -> "dict[str,
 
 
 def _measure(arguments: argparse.Namespace) -> Results:
+    # Before torch is loaded, so that a refusal is quick.
+    if not 0 <= arguments.seconds <= MOST_SECONDS:
+        raise ValueError(f"--seconds must be from 0 to {MOST_SECONDS:,}; got {arguments.seconds}")
+    shapes = _shapes(arguments)
+
     from tqdm import tqdm
 
     from bconv.benchmark import hardware
@@ -110,7 +134,7 @@ def _measure(arguments: argparse.Namespace) -> Results:
     from bconv.benchmark.timer import measure
 
     setting = choose_setting(arguments.device, arguments.precision)
-    cases, machine = _chosen_cases(arguments, setting), hardware.describe(setting)
+    cases, machine = _chosen_cases(arguments.cases, shapes, setting), hardware.describe(setting)
     progress = tqdm(cases.items(), "compiling, checking and timing", unit="case", leave=False)
     results = [measure(name, case, arguments.seconds, setting.on_gpu) for name, case in progress]
     return Results(machine, results)

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from bconv import BConv2D, Bimpala
-from bconv.benchmark.cases import ModelCase, PPOCase
+from bconv.benchmark.cases import ModelCase
 from bconv.benchmark.memory import peak_bytes
 from bconv.benchmark.plain import BCONV, NAIVE, PLAIN, PlainBilinear
+from bconv.benchmark.ppo_case import PPOCase
 from bconv.benchmark.results import CaseResult, Measurement, Results
 from bconv.benchmark.timer import interleaved_seconds, measure
 from bconv.train.config import TrainConfig

@@ -1,12 +1,15 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bconv.benchmark import health
+from bconv import spectra
+from bconv.benchmark import health, spectra_cases
 from bconv.benchmark.choices import bimpala_choices
-from bconv.benchmark.setting import CPU
+from bconv.benchmark.setting import CPU, Setting
 from bconv.cli import main
+from bconv.nn import BConv2D, FCBilinear, MaxPool, Stem
 from bconv.ops.gpu import selection
 
 in_the_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
@@ -61,6 +64,27 @@ def test_a_wrong_kernel_fails_the_command(without_triton, monkeypatch, capsys):
     assert "cpu baseline, pool: ArithmeticError" in printed.out
     assert "reference, " not in printed.out
     assert "checks failed" in printed.err
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_each_check_passes_and_can_fail(without_triton, monkeypatch, precision):
+    monkeypatch.setattr(health, "has_cpu_kernels", lambda: False)
+    monkeypatch.setattr(health, "BLOCK", health.SMALL_BLOCK)
+    setting = Setting("cpu", precision)
+    assert [check.failure for check in health.run_checks(setting)] == [None] * 6
+
+    def too_large(function):
+        return lambda *arguments: function(*arguments) * 1.05
+
+    def decompose(*arguments):
+        right = spectra.decompose(*arguments)
+        return SimpleNamespace(eigenvalues=right.eigenvalues * 1.05, vectors=right.vectors)
+
+    for layer in (BConv2D, FCBilinear, MaxPool, Stem):
+        monkeypatch.setattr(layer, "forward", too_large(layer.forward))
+    monkeypatch.setattr(spectra_cases, "b_sym", too_large(spectra.b_sym))
+    monkeypatch.setattr(spectra_cases, "decompose", decompose)
+    assert all("ArithmeticError" in check.failure for check in health.run_checks(setting))
 
 
 @pytest.mark.parametrize("command", ["doctor", "bench"])

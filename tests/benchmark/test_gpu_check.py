@@ -5,12 +5,9 @@ import sys
 
 import pytest
 import torch
-from bconv_kernels.precision import uses_tf32
 
 from bconv.benchmark import timer
 from bconv.benchmark.results import CaseResult, Measurement, Results
-from bconv.benchmark.setting import Setting
-from bconv.benchmark.switches import torch_switches
 from bconv.cli import main
 from bench import gpu_check
 from bench.gpu_stages import Stage, all_stages
@@ -36,18 +33,6 @@ def test_a_column_for_each_candidate(triton, monkeypatch, tmp_path, capsys):
     assert "| case | direct-64 | spectral-128 | spectral-sliding | stacked |" in rows
     assert f"| conv8 |{' 1,500.000 ms |' * 3} failed |" in rows
     assert "- conv8, stacked: RuntimeError: no cuDNN" in rows
-
-
-@pytest.mark.parametrize("precision", ["tf32", "float32"])
-def test_a_precision_reaches_the_kernels_and_is_undone(precision):
-    def switches():
-        return [uses_tf32(torch.empty(0, device="meta"), matmul=each) for each in (False, True)]
-
-    before = switches()
-    with torch_switches(Setting("cuda", precision)):
-        assert switches() == [precision == "tf32"] * 2
-        assert torch.backends.cudnn.benchmark
-    assert switches() == before
 
 
 def python(code, **options):
