@@ -1,7 +1,5 @@
 """Where the arithmetic of a decomposition runs, and in what precision."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,7 +28,7 @@ def triton_serves(tensor: Tensor) -> bool:
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """left · right, without a gradient, on the dense layer's CPU kernel where that is faster."""
     if is_transformed([left, right]):
-        return left @ right
+        return full_matmul(left, right)
     out = recycled(left.new_empty(len(left), right.shape[1]))
     if left.is_cpu and forced_backend() in (None, "cpu") and has_cpu_kernels():
         from bconv import _cpu
@@ -40,20 +38,29 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         if linear.covers(call) and linear.pays_off(call, training=False):
             native.launch(_cpu.matmul, left, right, None, out)
             return out
+    if _is_lowered(left):
+        return out.copy_(full_matmul(left, right))
     return torch.mm(left, right, out=out)
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Suspends autocast and TF32: a model may train with them, but they would blur its spectrum."""
-    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    before = backend.matmul.fp32_precision
-    lowered = before not in ("none", "ieee")
-    try:
-        if lowered:
-            backend.matmul.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        if lowered:
-            backend.matmul.fp32_precision = before
+def full_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right in full precision: a model may train in TF32, but that would blur its spectrum.
+
+    It goes through float64 instead of setting torch's switch. That belongs to all threads, and
+    reading it does not tell whether it was set or inherited, so it could not be put back.
+    """
+    if _is_lowered(left):
+        return (left.double() @ right.double()).to(left.dtype)
+    return left @ right
+
+
+def _is_lowered(tensor: Tensor) -> bool:
+    if tensor.dtype != torch.float32 or not (tensor.is_cpu or tensor.is_cuda):
+        return False
+    # The older switches set this one too, and reading them can raise once the two APIs mix.
+    backend: Any = torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in ("none", "ieee")
+
+
+def no_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=False)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from bconv.spectra.arguments import Directions, as_directions
-from bconv.spectra.backend import full_precision, matmul
+from bconv.spectra.backend import matmul, no_autocast
 from bconv.spectra.channels import channel_eigenpairs
 from bconv.spectra.dense import dense_forms
 from bconv.spectra.eigensolver import eigenpairs
 from bconv.spectra.memory import check_fits
 from bconv.spectra.patches import Layer, Patches, branch_rows, count_non_finite, has_residual
+from bconv.spectra.scales import coordinate_sizes, is_graded
 from bconv.spectra.spectrum import Spectrum
 
 # Entries this close to a filter's largest count as tied, so that rounding does not pick the sign.
@@ -24,29 +25,53 @@ def decompose(layer: Layer, directions: Directions | None = None) -> Spectrum:
     None stands for the output channels themselves. Eigenvalues fall in magnitude, the positive
     one first on a tie. A filter's largest entry is positive; on a tie, the first of them.
     The eigenvalues are differentiable in the weights and the directions; the filters are not.
+    Directions may be linearly dependent. A layer whose biases, or whose weights on some inputs,
+    are far larger or smaller than the rest is decomposed in float64, and the result is rounded.
+
+        s = decompose(BConv2D(8, 16, 3), torch.randn(4, 16))
+        s.eigenvalues.shape, s.filters.shape  # [4, 32] and [4, 32, 8, 3, 3]
     """
-    u, v = branch_rows(layer)
-    mix = None if directions is None else as_directions(directions, u)
-    with full_precision(u.device):
-        values, vectors = channel_eigenpairs(u, v) if mix is None else _along(u, v, mix)
-    _check_range(values)
+    rows, patches = torch.stack(branch_rows(layer)), Patches.of(layer)
+    mix, dtype = None if directions is None else as_directions(directions, rows[0]), rows.dtype
+    _check_memory(rows, mix)
+    with no_autocast(rows.device):
+        if graded := is_graded(rows, mix, patches):
+            rows = rows.double()
+            _check_memory(rows, mix)
+        if mix is None:
+            values, vectors = channel_eigenpairs(rows)
+        else:
+            values, vectors = _along(rows, mix.to(rows), graded)
+    _check_range(rounded := values.to(dtype))
     _fix_signs(vectors.flatten(0, 1))
     mix = None if mix is None else mix.detach().clone()
-    return Spectrum(values, vectors, mix, Patches.of(layer), has_residual(layer))
+    precise = (values.detach(), vectors) if graded else None
+    return Spectrum(rounded, vectors.to(dtype), mix, patches, has_residual(layer), precise)
 
 
-def _along(u: Tensor, v: Tensor, mix: Tensor) -> tuple[Tensor, Tensor]:
-    rows = torch.cat([u, v])
+def _along(branches: Tensor, mix: Tensor, graded: bool) -> tuple[Tensor, Tensor]:
+    rows = branches.flatten(0, 1)
     rank, size = min(rows.shape), rows.shape[1]
-    check_fits("the filters", (len(mix), rank, size), u, "Pass fewer directions at a time")
     # Householder's basis is orthonormal whatever the rank. An eigenvalue's gradient lies in its
     # span, so the basis can be a constant, and QR's own gradient, NaN at U = V, is not needed.
-    basis, triangle = torch.linalg.qr(rows.detach().T)
+    basis, triangle = _graded_qr(branches.detach()) if graded else torch.linalg.qr(rows.detach().T)
     in_u, in_v = _Coordinates.apply(rows, basis, triangle).chunk(2)
-    cores = dense_forms(in_u, in_v, mix, u.dtype)
+    cores = dense_forms(in_u, in_v, mix, rows.dtype)
     _check_range(cores)
-    values, vectors = eigenpairs(cores)
+    values, vectors = eigenpairs(cores, graded)
     return values, matmul(vectors.detach().flatten(0, 1), basis.T).view(len(mix), rank, size)
+
+
+def _graded_qr(branches: Tensor) -> tuple[Tensor, Tensor]:
+    """[U; V]ᵀ = basis · coordinates, such that large weights leave no rounding in small ones.
+
+    Elimination, largest inputs first, confines those to the first few vectors of the basis.
+    """
+    rows, order = branches.flatten(0, 1), coordinate_sizes(branches).argsort(descending=True)
+    largest = rows.abs().amax(1, keepdim=True)
+    pivots, lower, upper = torch.linalg.lu((rows / largest.where(largest > 0, 1))[:, order])
+    basis, triangle = torch.linalg.qr(upper.T)
+    return basis[order.argsort()], triangle @ (largest * pivots @ lower).T
 
 
 class _Coordinates(torch.autograd.Function):
@@ -75,6 +100,13 @@ def _fix_signs(vectors: Tensor) -> None:
         first = (rows.abs() >= (1 - TIE) * largest[tied, None]).max(1, keepdim=True).indices
         leading[tied] = rows.gather(1, first)[:, 0]
     vectors *= leading.sign()[:, None]
+
+
+def _check_memory(rows: Tensor, mix: Tensor | None) -> None:
+    if mix is not None:
+        _, channels, size = rows.shape
+        shape = (len(mix), min(2 * channels, size), size)
+        check_fits("the filters", shape, rows, "Pass fewer directions at a time")
 
 
 def _check_range(tensor: Tensor) -> None:

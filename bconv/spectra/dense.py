@@ -11,7 +11,7 @@ from bconv.ops.buffers import recycled
 from bconv.ops.gpu.selection import perform
 from bconv.ops.gpu.work import TRITON, Inputs, Run, Work, random_arguments
 from bconv.spectra.arguments import Directions, Indices, as_directions, as_indices
-from bconv.spectra.backend import full_precision, triton_serves
+from bconv.spectra.backend import full_matmul, no_autocast, triton_serves
 from bconv.spectra.memory import check_fits
 from bconv.spectra.patches import Layer, branch_rows
 
@@ -45,7 +45,7 @@ def b_sym(
         layer.weight_u,
         f"Ask for fewer {fewer}, or use decompose(), which never builds these matrices",
     )
-    with full_precision(u.device):
+    with no_autocast(u.device):
         return dense_forms(u, v, mix, layer.weight_u.dtype)
 
 
@@ -67,8 +67,8 @@ def _half_forms(u: Tensor, v: Tensor, mix: Tensor | None) -> Tensor:
         return u[:, :, None] / 2 * v[:, None, :]
     if len(mix) > u.shape[1]:
         # With this many directions, the channels' own forms are the smaller intermediate.
-        return torch.tensordot(mix, _half_forms(u, v, None), 1)
-    return (u.T * (mix[:, None, :] / 2)) @ v
+        return full_matmul(mix, _half_forms(u, v, None).flatten(1)).view(_shape(u, mix))
+    return full_matmul(u.T * (mix[:, None, :] / 2), v)
 
 
 def _shape(u: Tensor, mix: Tensor | None) -> tuple[int, int, int]:

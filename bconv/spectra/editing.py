@@ -11,11 +11,14 @@ from bconv.nn.edited import EditedLayer
 from bconv.spectra.arguments import Directions, Indices, as_count, as_indices, as_tensor
 from bconv.spectra.decomposition import decompose
 from bconv.spectra.patches import Layer, Patches, branch_rows, groups_of, has_residual
+from bconv.spectra.scales import coordinate_sizes, is_graded
 from bconv.spectra.spectrum import Spectrum
 from bconv.spectra.units import product_units, units_needed
 
 # Of the relative mismatch between a layer and its spectrum; rounding stays far below it.
 STALE = 1e-4
+# Weights smaller than this, relative to the largest, count for less in that mismatch.
+SMALLEST_CHECKED = 1e-8
 # Unit directions with a combination shorter than this are dependent. It holds in every dtype,
 # since a float64 layer's directions are often computed in float32.
 DEPENDENT = 1e-4
@@ -33,6 +36,8 @@ def keep_filters(
     Dependent directions get the least-squares fit to their edited values: for a head's centred
     rows, that is those values less their mean, which gives the same softmax.
     To try several edits without decomposing each time, pass `decompose(layer, directions)`.
+
+        simpler = keep_filters(model.hidden, 2, head.weight - head.weight.mean(0))
     """
     return _edit(layer, filters, directions, keep=True)
 
@@ -55,8 +60,12 @@ def _edit(
     kept = _mask(filters, spectrum) == keep
     edited: nn.Module
     if spectrum.directions is None:
-        u, v = product_units(spectrum.eigenvalues * kept, spectrum.vectors, 1)
-        edited = spectrum.patches.layer(u[:, 0], v[:, 0], groups_of(layer), has_residual(layer))
+        values, vectors = spectrum.unrounded()
+        u, v = (units[:, 0] for units in product_units(values * kept, vectors, 1))
+        if (whole := kept.all(1, keepdim=True)).any():
+            own_u, own_v = branch_rows(layer)
+            u, v = own_u.where(whole, u), own_v.where(whole, v)
+        edited = spectrum.patches.layer(u, v, groups_of(layer), has_residual(layer))
     else:
         edited = _edit_along(layer, spectrum, spectrum.directions, kept)
     edited.requires_grad_(any(parameter.requires_grad for parameter in layer.parameters()))
@@ -66,7 +75,8 @@ def _edit(
 def _edit_along(layer: Layer, spectrum: Spectrum, directions: Tensor, kept: Tensor) -> EditedLayer:
     """y + A⁺(q_kept − A·q), for directions A and the product q."""
     inverse = _pseudoinverse(directions)
-    stays, goes = spectrum.eigenvalues * kept, spectrum.eigenvalues * ~kept
+    values, vectors = spectrum.unrounded()
+    stays, goes = values * kept, values * ~kept
     # Each direction takes the cheaper way: clear it and add what stays, or subtract what goes.
     cleared = units_needed(stays) < units_needed(goes)
     added = torch.where(cleared[:, None], stays, -goes)
@@ -74,7 +84,7 @@ def _edit_along(layer: Layer, spectrum: Spectrum, directions: Tensor, kept: Tens
 
     units = None
     if counts.any():
-        u, v = product_units(added, spectrum.vectors, int(counts.max()))
+        u, v = product_units(added, vectors, int(counts.max()))
         used = torch.arange(u.shape[1], device=u.device) < counts[:, None]
         units = spectrum.patches.layer(u[used], v[used])
     # Built anew, since a copy would bring along the hooks of the original.
@@ -126,20 +136,28 @@ def _is_ragged(filters: object) -> bool:
 
 def _checked(spectrum: Spectrum, layer: Layer) -> Spectrum:
     """The spectrum, if it gives the layer's product on a random patch."""
-    u, v = (rows.double() for rows in branch_rows(layer))
+    rows = torch.stack(branch_rows(layer))
+    u, v = rows.double()
     spectrum = spectrum.to(u.device)
     mix = spectrum.directions
     channels = len(spectrum) if mix is None else mix.shape[1]
     if spectrum.patches == Patches.of(layer) and channels == len(u):
+        values, vectors = spectrum.unrounded()
+        # On an even patch, a change in the small weights would hide behind the large ones.
+        sizes = coordinate_sizes(rows).double() if spectrum.precise else u.new_ones(u.shape[1])
+        sizes = (sizes / sizes.max()).nan_to_num(1).clamp_min(SMALLEST_CHECKED)
         generator = torch.Generator(u.device).manual_seed(0)
-        patch = u.new_empty(u.shape[1]).normal_(generator=generator)
-        product, scale = (u @ patch) * (v @ patch), u.norm(dim=1) * v.norm(dim=1)
+        patch = u.new_empty(u.shape[1]).normal_(generator=generator) / sizes
+        product = (u @ patch) * (v @ patch)
+        scale = (u / sizes).norm(dim=1) * (v / sizes).norm(dim=1)
         if mix is not None:
             product, scale = mix.double() @ product, (mix.double() * scale).norm(dim=1)
-        responses = torch.linalg.vecdot(spectrum.vectors, patch.to(spectrum.vectors))
-        mismatch = (spectrum.eigenvalues * responses.square()).sum(1) - product
+        responses = torch.linalg.vecdot(vectors, patch.to(vectors))
+        mismatch = (values * responses.square()).sum(1) - product
         if (mismatch.abs() <= STALE * scale).all():
-            return spectrum
+            # Release 0.2.0 saved the spectra of graded layers without their small eigenvalues.
+            is_rough = not spectrum.precise and is_graded(rows, mix, spectrum.patches)
+            return decompose(layer, mix) if is_rough else spectrum
     raise ValueError(
         "the Spectrum is not the whole spectrum of this layer's present weights; pass "
         "decompose(layer, directions) as it comes, or the directions themselves"

@@ -14,14 +14,17 @@ from bconv.spectra.threads import map_over_threads
 
 # Below this many elements, handing work to other threads takes longer than doing it.
 LEAST_THREADED = 1 << 13
+# In a graded matrix, eigenvalues this far below the largest are solved for again.
+RESOLVED = 1e-5
 
 
-def eigenpairs(cores: Tensor) -> tuple[Tensor, Tensor]:
+def eigenpairs(cores: Tensor, graded: bool = False) -> tuple[Tensor, Tensor]:
     """Values [m, n] by falling magnitude, positive first on a tie, and vectors [m, n, n] as rows.
 
-    The values have a first derivative, which stays finite where they repeat.
+    The values have a first derivative, which stays finite where they repeat. If `graded`, small
+    values are found to their own precision, which takes float64 cores that fall along the diagonal.
     """
-    return _Eigenpairs.apply(cores)
+    return _Eigenpairs.apply(cores, graded)
 
 
 def solve(cores: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,6 +44,24 @@ def solve_with_torch(cores: Tensor) -> tuple[Tensor, Tensor]:
         values, vectors = zip(*map_over_threads(_eigh, cores.detach()), strict=True)
         return torch.cat(values), torch.cat(vectors, out=recycled(cores.new_empty(cores.shape)))
     return _eigh(cores)
+
+
+def solve_graded(cores: Tensor) -> tuple[Tensor, Tensor]:
+    """The small eigenvalues' span is accurate even where they are not, so it is solved again."""
+    values, vectors = solve_with_torch(cores)
+    small = values.abs() < RESOLVED * values.abs().amax(1, keepdim=True)
+    for index in small.any(1).nonzero()[:, 0].tolist():
+        core, is_small = cores[index], small[index]
+        large, span = vectors[index, ~is_small], vectors[index, is_small]
+        # A Newton step on both sets of vectors gives their tiny entries their own precision.
+        span -= span @ large.T @ large
+        angles = large @ core @ span.T / values[index, ~is_small, None]
+        large, span = large + angles @ span, span - angles.T @ large
+        inner = span @ core @ span.T
+        inner_values, inner_vectors = solve_graded((inner + inner.T)[None] / 2)
+        values[index, is_small] = inner_values[0]
+        vectors[index, ~is_small], vectors[index, is_small] = large, inner_vectors[0] @ span
+    return values, vectors
 
 
 def solve_with_triton(cores: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,8 +115,8 @@ def _eigh(cores: Tensor) -> tuple[Tensor, Tensor]:
 
 class _Eigenpairs(torch.autograd.Function):
     @staticmethod
-    def forward(cores: Tensor) -> tuple[Tensor, Tensor]:
-        values, vectors = solve(cores)
+    def forward(cores: Tensor, graded: bool) -> tuple[Tensor, Tensor]:
+        values, vectors = solve_graded(cores) if graded else solve(cores)
         values, by_value = values.sort(descending=True, stable=True)
         by_size = values.abs().argsort(descending=True, stable=True)
         first_rows = torch.arange(len(cores), device=cores.device)[:, None] * cores.shape[1]
@@ -105,12 +126,12 @@ class _Eigenpairs(torch.autograd.Function):
         return values.gather(1, by_size), ordered
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: tuple[Tensor, Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.save_for_backward(output[1])
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, grad_vectors: Tensor | None) -> Tensor | None:
+    def backward(ctx: Any, grad: Tensor | None, grad_vectors: Tensor | None) -> tuple[Any, None]:
         # The vectors stay in the graph so that a second derivative ends here, not in a silent zero.
         if grad_vectors is not None:
             raise RuntimeError(
@@ -118,4 +139,4 @@ class _Eigenpairs(torch.autograd.Function):
                 "differentiate torch.linalg.eigvalsh(b_sym(layer, directions))"
             )
         (vectors,) = ctx.saved_tensors
-        return None if grad is None else vectors.mT @ (grad[:, :, None] * vectors)
+        return None if grad is None else vectors.mT @ (grad[:, :, None] * vectors), None

@@ -19,10 +19,14 @@ _CGROUP_FILES = (
 
 def check_fits(what: str, shape: Sequence[int], like: Tensor, remedy: str) -> None:
     needed = math.prod(shape) * like.element_size()
-    if needed >= LARGE_BYTES and needed > (free := free_bytes(like.device)):
+    check_bytes(f"{what} of shape {list(shape)}", needed, like.device, remedy)
+
+
+def check_bytes(what: str, needed: int, device: torch.device, remedy: str) -> None:
+    if needed >= LARGE_BYTES and needed > (free := free_bytes(device)):
         raise MemoryError(
-            f"{what} of shape {list(shape)} would take {needed / 2**30:,.1f} GiB, and "
-            f"{like.device} has {free / 2**30:,.1f} GiB free. {remedy}"
+            f"{what} would take {needed / 2**30:,.1f} GiB, and "
+            f"{device} has {free / 2**30:,.1f} GiB free. {remedy}"
         )
 
 

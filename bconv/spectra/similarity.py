@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bconv.spectra.backend import full_precision
+from bconv.spectra.backend import full_matmul, no_autocast
 from bconv.spectra.span import shared_span
 from bconv.spectra.spectrum import Spectrum
 
@@ -26,19 +26,18 @@ def form_similarity(a: Spectrum, b: Spectrum, *, pairwise: bool = False) -> Tens
     weights_a, weights_b = _unit(a.eigenvalues.detach()), _unit(b.eigenvalues.detach())
 
     def cosines(rows: int | slice) -> Tensor:
-        overlaps = (b.vectors @ a.vectors[rows].mT).square()
+        overlaps = full_matmul(b.vectors, a.vectors[rows].mT).square()
         return (weights_b[:, :, None] * overlaps * weights_a[rows, None, :]).sum((1, 2))
 
-    with full_precision(a.vectors.device):
+    with no_autocast(a.vectors.device):
         if not pairwise:
             return cosines(slice(None))
         # The span costs two of b's directions, and gives each of them a matrix of a's rank.
         worthwhile = len(b) > 2 and b.vectors.shape[1] >= a.vectors.shape[1]
         if worthwhile and (span := shared_span(a.vectors)):
-            first = span.coordinates.mT @ (weights_a[:, :, None] * span.coordinates)
-            projected = b.vectors @ span.basis.T
-            second = projected.mT @ (weights_b[:, :, None] * projected)
-            return first.flatten(1) @ second.flatten(1).T
+            first = _flat_forms(weights_a, span.coordinates)
+            second = _flat_forms(weights_b, full_matmul(b.vectors, span.basis.T))
+            return full_matmul(first, second.T)
         # A row at a time, since all the overlaps together are m²r² numbers.
         table = weights_a.new_empty(len(a), len(b))
         for row in range(len(a)):
@@ -58,8 +57,12 @@ def eigenvalue_similarity(a: Spectrum, b: Spectrum, *, pairwise: bool = False) -
         _unit(F.pad(values, (0, width - values.shape[1])).sort().values)
         for values in (a.eigenvalues, b.eigenvalues.to(a.eigenvalues))
     )
-    with full_precision(first.device):
-        return first @ second.T if pairwise else torch.linalg.vecdot(first, second)
+    with no_autocast(first.device):
+        return full_matmul(first, second.T) if pairwise else torch.linalg.vecdot(first, second)
+
+
+def _flat_forms(values: Tensor, vectors: Tensor) -> Tensor:
+    return full_matmul(vectors.mT, values[:, :, None] * vectors).flatten(1)
 
 
 def _unit(values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bconv.ops.gpu.device import is_capturing
-from bconv.spectra.backend import full_precision, is_traced
+from bconv.spectra.backend import full_matmul, is_traced, no_autocast
 
 # A vector lies in the span if no more than this many roundings of it stick out.
 _ROUNDINGS = 32
@@ -27,10 +27,10 @@ def shared_span(vectors: Tensor) -> Span | None:
         return None
     basis, parts = vectors[0], []
     limit = _ROUNDINGS * torch.finfo(torch.promote_types(basis.dtype, torch.float32)).eps
-    with full_precision(vectors.device):
+    with no_autocast(vectors.device):
         # The last few first, since a spectrum that was cut short fails at once.
         for part in reversed(vectors.split(max(1, count // 8))):
-            parts.append(part @ basis.T)
-            if not (parts[-1] @ basis).sub_(part).norm(dim=2).max() <= limit:
+            parts.append(full_matmul(part, basis.T))
+            if not full_matmul(parts[-1], basis).sub_(part).norm(dim=2).max() <= limit:
                 return None
     return Span(basis, torch.cat(parts[::-1]))

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +33,9 @@ class Spectrum:
     directions: Tensor | None  # [m, C_out]; None is one per output channel
     patches: Patches
     residual: bool
+    # The eigenvalues and vectors in float64, if the layer's weights differ widely in size. Their
+    # terms can then be far larger than their sum.
+    precise: tuple[Tensor, Tensor] | None = None
 
     def __post_init__(self) -> None:
         shape = (*self.eigenvalues.shape, self.patches.size)
@@ -44,6 +48,8 @@ class Spectrum:
             raise ValueError(
                 f"directions must have shape [{shape[0]}, C_out]; got {list(self.directions.shape)}"
             )
+        if self.precise and [part.shape for part in self.precise] != [shape[:2], shape]:
+            object.__setattr__(self, "precise", None)  # left over from `dataclasses.replace`
 
     @property
     def filters(self) -> Tensor:
@@ -76,22 +82,39 @@ class Spectrum:
             chosen = F.one_hot(rows, len(self)).to(self.vectors)
         else:
             chosen = self.directions[rows]
-        return replace(
-            self, eigenvalues=self.eigenvalues[rows], vectors=self.vectors[rows], directions=chosen
-        )
+        return self._select(rows, chosen)
 
     def top(self, k: int) -> "Spectrum":
         """The first k filters of each direction, or all if there are fewer."""
-        k = as_count("k", k)
-        return replace(self, eigenvalues=self.eigenvalues[:, :k], vectors=self.vectors[:, :k])
+        return self._select((slice(None), slice(as_count("k", k))), self.directions)
 
     def take(self, indices: Indices) -> "Spectrum":
         """The filters at `indices`: [k] for all directions alike, or [m, k]."""
         places = self.places("indices", indices)
         rows = torch.arange(len(self), device=places.device)[:, None]
-        return replace(
-            self, eigenvalues=self.eigenvalues[rows, places], vectors=self.vectors[rows, places]
+        return self._select((rows, places), self.directions)
+
+    def _select(self, index: Any, directions: Tensor | None) -> "Spectrum":
+        precise = self.precise and (self.precise[0][index], self.precise[1][index])
+        values, vectors = self.eigenvalues[index], self.vectors[index]
+        return Spectrum(values, vectors, directions, self.patches, self.residual, precise)
+
+    def unrounded(self) -> tuple[Tensor, Tensor]:
+        """The eigenvalues and vectors as exactly as they are known, without a gradient.
+
+        [m, r] and [m, r, D], in float64 where there is a `precise` copy:
+
+            values, vectors = decompose(layer).unrounded()
+        """
+        shown = self.eigenvalues.detach(), self.vectors
+        if self.precise is None:
+            return shown
+        # An entry that the user has changed counts as it stands.
+        values, vectors = (
+            exact.where(exact.to(rounded.dtype) == rounded, rounded)
+            for exact, rounded in zip(self.precise, shown, strict=True)
         )
+        return values, vectors
 
     def places(self, name: str, indices: Indices) -> Tensor:
         """Checked filter indices, as [m, k]."""
@@ -112,7 +135,8 @@ class Spectrum:
         axis = self.patches.channel_axis
         # Finding the span costs as much as 2·r patches.
         many = x.numel() // x.shape[axis] >= PATCHES_PER_FILTER * self.vectors.shape[1]
-        if not (many and (span := shared_span(self.vectors))):
+        # A shared basis would mix large responses into small ones.
+        if self.precise or not (many and (span := shared_span(self.vectors))):
             responses = self.patches.respond(x, self.vectors.flatten(0, 1))
         elif self.patches.is_conv:
             maps = self.patches.respond(x, span.basis)
@@ -126,6 +150,9 @@ class Spectrum:
 
     def contributions(self, x: Tensor) -> Tensor:
         """[N, m, r, H, W]: λ · activation². Their sum over r is the product along the direction."""
+        x = self.patches.as_input(x, self.vectors)
+        if self.precise and x.dtype != torch.float64:
+            return self.to(torch.float64).contributions(x.double()).to(x.dtype)
         values = self.eigenvalues.detach()
         return self.activations(x).square() * (
             values[:, :, None, None] if self.patches.is_conv else values
@@ -138,13 +165,16 @@ class Spectrum:
         if not self.eigenvalues.numel():
             y = self.contributions(x).sum(axis)
         else:
-            count = max(1, int(units_needed(self.eigenvalues).max()))
+            values, vectors = self.unrounded()
+            inputs = x.double() if self.precise else x
+            count = max(1, int(units_needed(values).max()))
             step, parts = max(1, UNITS_PER_PASS // count), []
-            for part in zip(self.eigenvalues.split(step), self.vectors.split(step), strict=True):
+            for part in zip(values.split(step), vectors.split(step), strict=True):
                 u, v = product_units(*part, count)
-                units = self.patches.multiply(x, u.flatten(0, 1), v.flatten(0, 1))
+                units = self.patches.multiply(inputs, u.flatten(0, 1), v.flatten(0, 1))
                 parts.append(units.unflatten(axis, (len(u), count)).sum(axis))
             y = torch.cat(parts, axis)
+            y = y.to(x.dtype) if self.precise else y
         if not self.residual:
             return y
         if self.directions is None:
@@ -164,10 +194,18 @@ class Spectrum:
         return replace(self, eigenvalues=self.eigenvalues.detach())
 
     def to(self, target: torch.device | torch.dtype | str) -> "Spectrum":
-        """On another device, or in another dtype."""
+        """On another device, or in another dtype. Float64 shows all digits of a `precise` copy."""
         if isinstance(target, torch.dtype) and not target.is_floating_point:
             raise TypeError(f"a spectrum needs a floating-point dtype; got {target}")
-        return replace(self, **{name: t.to(target) for name, t in self._tensors().items()})  # type: ignore[arg-type]
+        values, vectors = self.eigenvalues.to(target), self.vectors.to(target)
+        directions = None if self.directions is None else self.directions.to(target)
+        precise = None
+        if self.precise:
+            exact_values, exact_vectors = (part.to(vectors.device) for part in self.unrounded())
+            precise = exact_values, exact_vectors
+            values = values - values.detach() + exact_values.to(values)
+            vectors = exact_vectors.to(vectors)
+        return Spectrum(values, vectors, directions, self.patches, self.residual, precise)
 
     def save(self, path: FilePath) -> None:
         """Writes a safetensors file. A failed save leaves an older file whole."""
@@ -183,10 +221,16 @@ class Spectrum:
             fields = layer["patches"].items()
             patches = Patches(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields})  # type: ignore[arg-type]
             arrays = tensors["eigenvalues"], tensors["vectors"], tensors.get("directions")
-            return Spectrum(*arrays, patches, layer["residual"])
+            precise = None
+            if "precise_vectors" in tensors:
+                precise = tensors["precise_eigenvalues"], tensors["precise_vectors"]
+            return Spectrum(*arrays, patches, layer["residual"], precise)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} does not hold a whole spectrum: {error!r}") from error
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = {"eigenvalues": self.eigenvalues, "vectors": self.vectors}
+        if self.precise:
+            values, vectors = self.unrounded()
+            tensors |= {"precise_eigenvalues": values, "precise_vectors": vectors}
         return tensors if self.directions is None else tensors | {"directions": self.directions}
