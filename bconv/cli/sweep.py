@@ -2,11 +2,19 @@
 
 import argparse
 import functools
+import sys
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bconv.cli.common import require_lab
-from bconv.cli.train import add_run_arguments, follow, given_settings
+from bconv.cli.train import add_run_arguments, figures, given_settings, title
 from bconv.study.sweep_plan import VARIED, SweepPlan
+
+if TYPE_CHECKING:
+    from bconv.train.run import Run
+
+_REPORT_SECONDS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", nargs="+", default=default, metavar="NAME", help=f"({' '.join(default)})")
     meaning = f"runs of each, with seeds 0 to N − 1 ({SweepPlan.seeds})"
     add("--seeds", type=int, default=SweepPlan.seeds, metavar="N", help=meaning)
+    meaning = "runs that train at once on each device (1 on the CPU; up to 4 on a GPU)"
+    add("--jobs", type=int, metavar="N", help=meaning)
     add("--draw-only", action="store_true", help="draw the runs as they stand; train nothing")
     add_run_arguments(parser, omit=(*VARIED, "init"))
     # Otherwise --seed 3 would pass for --seeds 3.
@@ -40,11 +50,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.draw_only and not any(out.glob("*/*/seed*")):
         raise FileNotFoundError(f"there is no sweep in {out}")
 
-    train = functools.partial(follow, save_seconds=arguments.save_every)
+    train = functools.partial(_follow, save_seconds=arguments.save_every)
     results = (
         read_curves(plan, out)
         if arguments.draw_only
-        else run_sweep(plan, out, arguments.device, train)
+        else run_sweep(plan, out, arguments.device, train, arguments.jobs)
     )
     if results:
         results.save(numbers)
@@ -54,3 +64,14 @@ def run(arguments: argparse.Namespace) -> None:
             if arguments.json
             else f"{final_table(results)}\nThe figure is {picture}."
         )
+
+
+def _follow(training: "Run", save_seconds: float) -> None:
+    """Reports in whole lines, since the progress bars of several processes would collide."""
+    total, reported = training.config.total_steps, time.monotonic()
+    for metrics in training.updates(save_seconds):
+        if metrics.steps == total or time.monotonic() - reported >= _REPORT_SECONDS:
+            shown = ", ".join(f"{name} {value}" for name, value in figures(metrics).items())
+            steps = f"{metrics.steps:,} of {total:,} steps at {metrics.steps_per_second:,.0f}/s"
+            sys.stderr.write(f"{title(training)}: {steps}, {shown}\n")
+            reported = time.monotonic()

@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     settings = given_settings(arguments)
     with open_run(arguments.out, settings, arguments.resume, arguments.device) as training:
         try:
-            history = follow(training, arguments.save_every)
+            history = _follow(training, arguments.save_every)
         except (KeyboardInterrupt, OSError):
             if training.ranks.leads:
                 command = f"bconv train --resume --out {arguments.out}"
@@ -68,13 +68,13 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(summary) if arguments.json else _sentence(summary))
 
 
-def follow(training: "Run", save_seconds: float) -> "list[Metrics]":
+def _follow(training: "Run", save_seconds: float) -> "list[Metrics]":
     """Trains to the end behind a progress bar."""
     from tqdm import tqdm
 
     config, trainer, history = training.config, training.trainer, []
     with tqdm(
-        desc=f"{config.game}, {config.architecture}, seed {config.seed}, {trainer.device.type}",
+        desc=title(training),
         total=config.total_steps,
         initial=trainer.steps,
         unit="step",
@@ -82,11 +82,20 @@ def follow(training: "Run", save_seconds: float) -> "list[Metrics]":
     ) as bar:
         for metrics in training.updates(save_seconds):
             history.append(metrics)
-            score = "none" if metrics.mean_return is None else f"{metrics.mean_return:.2f}"
-            label = "return of quick episodes" if metrics.first_episodes else "return"
-            bar.set_postfix({label: score, "entropy": f"{metrics.entropy:.2f}"}, refresh=False)
+            bar.set_postfix(figures(metrics), refresh=False)
             bar.update(config.steps_per_update)
     return history
+
+
+def title(training: "Run") -> str:
+    config = training.config
+    return f"{config.game}, {config.architecture}, seed {config.seed}, {training.trainer.device}"
+
+
+def figures(metrics: "Metrics") -> dict[str, str]:
+    score = "none" if metrics.mean_return is None else f"{metrics.mean_return:.2f}"
+    label = "return of quick episodes" if metrics.first_episodes else "return"
+    return {label: score, "entropy": f"{metrics.entropy:.2f}"}
 
 
 def _summary(training: "Run", history: "list[Metrics]") -> dict[str, Any]:

@@ -4,16 +4,14 @@ import operator
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bconv.envs.games import Levels
 from bconv.envs.maze import Maze
 from bconv.envs.maze_paths import MOVES, MazeGuide, solvable_distances
 from bconv.envs.maze_state import read_maze, write_maze
 from bconv.envs.state import with_next_level
-from bconv.envs.vector import GIVE_UP, Environments, make_environments
+from bconv.envs.vector import GIVE_UP, Environments, Frames, make_environments
 
-Frames = NDArray[np.uint8]
 # Generating a level costs more than drawing it, and a batch of mazes is drawn again and again.
 _KEPT_LEVELS = 128
 

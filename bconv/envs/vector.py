@@ -17,18 +17,19 @@ from bconv.limits import check_size
 GIVE_UP = -1
 _LARGEST_STATE = 1 << 20
 _MOST_THREADS = 4096
+Frames = NDArray[np.uint8]
 
 
 class Step(NamedTuple):
     """Where an episode ended, by a time-out too, the frame is already the next level's first."""
 
-    frames: NDArray[np.uint8]
+    frames: Frames
     rewards: NDArray[np.float32]
     ended: NDArray[np.bool_]
 
 
 class Environments(Protocol):
-    def first_frames(self) -> NDArray[np.uint8]:
+    def first_frames(self) -> Frames:
         """[count, 64, 64, 3], before the first step or after `restore`."""
 
     def step(self, actions: NDArray[np.int64]) -> Step: ...
@@ -53,12 +54,19 @@ class NoGameStateError(RuntimeError):
 
 
 def make_environments(
-    levels: Levels, count: int, seed: int, threads: int = 0, engine: str | None = None
+    levels: Levels,
+    count: int,
+    seed: int,
+    threads: int = 0,
+    engine: str | None = None,
+    frames: Frames | None = None,
 ) -> Environments:
     """`count` games that draw their levels from `levels`, in an order that `seed` fixes.
 
     With no `threads` they step in the caller's thread, since others would fight torch's. `engine`
-    is "procgen" or "envpool", and by default the first of them that is installed.
+    is "procgen" or "envpool", and by default the first of them that is installed. The games draw
+    into `frames`, uint8 [count, 64, 64, 3], if it is given; each step then overwrites the results
+    of the last.
 
         games = make_environments(Levels("maze"), count=64, seed=0)
         frames, rewards, ended = games.step(np.zeros(64, np.int64))  # [64, 64, 64, 3], [64], [64]
@@ -66,10 +74,17 @@ def make_environments(
     check_size("the number of environments", count, MOST_ENVS)
     check_size("seed", seed, LARGEST_SEED, least=0)
     check_size("threads", threads, _MOST_THREADS, least=0)
+    if frames is not None and not (
+        (frames.shape, frames.dtype) == ((count, 64, 64, 3), np.uint8) and frames.flags.carray
+    ):
+        raise ValueError(
+            f"frames must be a writable, contiguous uint8 array [{count}, 64, 64, 3]; "
+            f"got {frames.dtype} {list(frames.shape)}"
+        )
     engine = require_engine(engine)
     backend, libraries = _BACKENDS[engine]
     try:
-        return backend(levels, count, seed, threads)
+        return backend(levels, count, seed, threads, frames)
     except (ImportError, OSError) as error:
         raise MissingDependencyError(
             f"{engine} could not be loaded ({error}). It needs system libraries; on Debian "
@@ -95,12 +110,20 @@ def require_engine(engine: str | None) -> str:
 
 
 class ProcgenEnvironments:
-    def __init__(self, levels: Levels, count: int, seed: int, threads: int = 0) -> None:
+    def __init__(
+        self, levels: Levels, count: int, seed: int, threads: int = 0, frames: Frames | None = None
+    ) -> None:
         # Gym prints a notice about its own future when ProcGen imports it.
         with contextlib.redirect_stderr(io.StringIO()):
             from procgen import ProcgenGym3Env
 
-        self._games = ProcgenGym3Env(
+        # ProcGen takes its buffers only once, while it is made.
+        self._games = ProcgenGym3Env.__new__(ProcgenGym3Env)
+        if frames is not None:
+            self._games._numpy_aligned = lambda shape, dtype: (
+                frames if shape == frames.shape else np.zeros(shape, dtype)
+            )
+        self._games.__init__(
             num=count,
             env_name=levels.game,
             start_level=levels.first,
@@ -109,11 +132,12 @@ class ProcgenEnvironments:
             rand_seed=seed,
             num_threads=threads,
         )
+        self._games._reuse_arrays = frames is not None
         # cffi's first look-up takes a lock, which may be held when the collector closes the games.
         _ = self._games._c_lib.libenv_close
         self._buffer = bytearray(_LARGEST_STATE)
 
-    def first_frames(self) -> NDArray[np.uint8]:
+    def first_frames(self) -> Frames:
         return self._games.observe()[1]["rgb"]
 
     def step(self, actions: NDArray[np.int64]) -> Step:
@@ -145,9 +169,12 @@ class ProcgenEnvironments:
 
 
 class EnvpoolEnvironments:
-    def __init__(self, levels: Levels, count: int, seed: int, threads: int = 0) -> None:
+    def __init__(
+        self, levels: Levels, count: int, seed: int, threads: int = 0, frames: Frames | None = None
+    ) -> None:
         import envpool
 
+        self._frames = frames
         # envpool seeds game i with seed + i, so neighbouring seeds would share their games.
         first_seed = int(np.random.default_rng(seed).integers(LARGEST_SEED - count))
         self._games = envpool.make_gymnasium(
@@ -160,8 +187,8 @@ class EnvpoolEnvironments:
             num_threads=max(1, threads),
         )
 
-    def first_frames(self) -> NDArray[np.uint8]:
-        return self._games.reset()[0]
+    def first_frames(self) -> Frames:
+        return self._drawn(self._games.reset()[0])
 
     def step(self, actions: NDArray[np.int64]) -> Step:
         frames, rewards, terminated, truncated, _ = self._games.step(actions.astype(np.int32))
@@ -169,7 +196,14 @@ class EnvpoolEnvironments:
         if ended.any():
             # Left alone, envpool would spend the agent's next step on the reset.
             frames[ended] = self._games.reset(np.flatnonzero(ended).astype(np.int32))[0]
-        return Step(frames, rewards, ended)
+        return Step(self._drawn(frames), rewards, ended)
+
+    def _drawn(self, frames: Frames) -> Frames:
+        """envpool makes its own arrays, so this takes a copy."""
+        if self._frames is None:
+            return frames
+        np.copyto(self._frames, frames)
+        return self._frames
 
     def states(self, indices: Iterable[int] | None = None) -> list[bytes]:
         raise NoGameStateError
@@ -178,7 +212,7 @@ class EnvpoolEnvironments:
         raise NoGameStateError
 
 
-_BACKENDS: dict[str, tuple[Callable[[Levels, int, int, int], Environments], str]] = {
+_BACKENDS: dict[str, tuple[Callable[..., Environments], str]] = {
     "procgen": (ProcgenEnvironments, "libgl1 libglib2.0-0"),
     "envpool": (EnvpoolEnvironments, "libqt5gui5"),
 }

@@ -1,45 +1,106 @@
 """Trains games × architectures × seeds. The same sweep, run again, goes on where it stopped."""
 
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import torch
 
 from bconv.agents import make_agent
 from bconv.envs.vector import require_engine
+from bconv.limits import check_size
 from bconv.study.curves import Curve, Curves
-from bconv.study.sweep_plan import VARIED, SweepPlan
+from bconv.study.sweep_plan import MOST_JOBS, VARIED, SweepPlan
 from bconv.train.config import TrainConfig
 from bconv.train.device import choose_device
 from bconv.train.folder import RunFolder
+from bconv.train.jobs import choose_jobs
 from bconv.train.memory import check_memory
-from bconv.train.ranks import joined
+from bconv.train.ranks import Ranks, joined
 from bconv.train.run import Run, open_run, resumed_config
 from bconv.train.trainer import DivergedError
+from bconv.train.workers import run_all
 
 # Their defaults depend on the release or the machine, so new runs take them from the sweep's first.
 _INHERITED = ("reward_discount", "engine")
+
+
+def _to_the_end(run: Run) -> None:
+    for _ in run.updates():
+        pass
 
 
 def run_sweep(
     plan: SweepPlan,
     out: Path,
     device: str = "auto",
-    follow: Callable[[Run], object] = lambda run: list(run.updates()),
+    follow: Callable[[Run], object] = _to_the_end,
+    jobs: int | None = 1,
 ) -> Curves | None:
-    """`follow` trains one run to its end. Under torchrun, only the first process gets curves."""
+    """Trains the plan's unfinished runs in the folder `out`, and gives the curves of all.
+
+    `follow` trains one run to its end. `jobs` runs train at once on `device`; None stands for as
+    many as suit it. Several jobs are processes of their own, so `follow` must then be picklable,
+    and a script needs the `if __name__ == "__main__"` guard. Under torchrun each process takes its
+    share of the runs, and only the first gets curves.
+
+        curves = run_sweep(SweepPlan(["maze"], seeds=3), Path("runs/maze"), jobs=3)
+    """
+    if jobs is not None:
+        check_size("jobs", jobs, MOST_JOBS)
     place = choose_device(device)
     with joined(place) as ranks:
-        for config, resume in ranks.on_leader(lambda: _unfinished(plan, out, place, ranks.count)):
-            folder = _folder(out, config).path
-            try:
-                with open_run(folder, asdict(config), resume, device) as run:
-                    follow(run)
-            except DivergedError as error:
-                warnings.warn(f"the sweep goes on without {folder}: {error}", stacklevel=1)
+        unfinished = ranks.on_leader(lambda: _unfinished(plan, out, place, jobs or 1))
+        _check_shared(out, ranks)
+        with ranks.apart():
+            mine = _share(unfinished, ranks)
+            at_once = choose_jobs(mine, place, jobs)
+            work = functools.partial(_train, out=out, device=device, follow=follow, jobs=at_once)
+            with closing(run_all(work, mine, at_once)) as failures:
+                for failure in filter(None, failures):
+                    warnings.warn(failure, stacklevel=1)
         return read_curves(plan, out) if ranks.leads else None
+
+
+def _train(
+    config: TrainConfig, out: Path, device: str, follow: Callable[[Run], object], jobs: int
+) -> str | None:
+    """Why the run stays unfinished, if it does."""
+    folder = _folder(out, config)
+    try:
+        with open_run(folder.path, asdict(config), folder.config.exists(), device, jobs) as run:
+            follow(run)
+    except DivergedError as error:
+        return f"the sweep goes on without {folder.path}: {error}"
+    return None
+
+
+def _share(configs: Sequence[TrainConfig], ranks: Ranks) -> list[TrainConfig]:
+    """Architectures differ in cost, so each is dealt out evenly. The order stays the plan's."""
+    mine = set(sorted(configs, key=lambda config: config.architecture)[ranks.rank :: ranks.count])
+    return [config for config in configs if config in mine]
+
+
+def _check_shared(out: Path, ranks: Ranks) -> None:
+    """Runs written to another machine's own disk would be missing from the curves."""
+    if ranks.count == 1:
+        return
+    with ExitStack() as stack:
+
+        def mark() -> str:
+            out.mkdir(parents=True, exist_ok=True)
+            return Path(stack.enter_context(NamedTemporaryFile(dir=out)).name).name
+
+        sees = ranks.gather((out / ranks.on_leader(mark)).exists())
+    if not all(sees):
+        raise FileNotFoundError(
+            f"process {sees.index(False)} does not see the first one's {out}; each writes its own "
+            "runs, so choose a folder on a disk that all machines share"
+        )
 
 
 def read_curves(plan: SweepPlan, out: Path) -> Curves:
@@ -64,15 +125,13 @@ def _folder(out: Path, config: TrainConfig) -> RunFolder:
     return RunFolder(out / config.game / config.architecture / f"seed{config.seed}")
 
 
-def _unfinished(
-    plan: SweepPlan, out: Path, device: torch.device, processes: int
-) -> list[tuple[TrainConfig, bool]]:
-    """Each with whether it has begun. What the last would refuse, days later, is refused now."""
+def _unfinished(plan: SweepPlan, out: Path, device: torch.device, jobs: int) -> list[TrainConfig]:
+    """What the last run would refuse, days later, is refused now."""
     configs = [c for c in _configs(plan, out) if _folder(out, c).saved_steps() < c.total_steps]
     for config in {(c.architecture, c.engine): c for c in configs}.values():
         require_engine(config.engine)
-        check_memory(config, device, processes)
-    return [(config, _folder(out, config).config.exists()) for config in configs]
+        check_memory(config, device, jobs=min(jobs, len(configs)))
+    return configs
 
 
 def _configs(plan: SweepPlan, out: Path) -> list[TrainConfig]:

@@ -8,7 +8,7 @@ from bconv.limits import check_size
 from bconv.train.config import TrainConfig
 
 VARIED = ("game", "architecture", "seed")
-MOST_RUNS = 10**6
+MOST_RUNS, MOST_JOBS = 10**6, 1024
 
 
 @dataclass(frozen=True)

@@ -34,10 +34,14 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def game_threads(device: torch.device, games: int) -> int:
+def device_cores() -> int:
+    """The machine's cores, divided among the processes that torchrun started on it."""
+    return (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def game_threads(device: torch.device, games: int, jobs: int = 1) -> int:
     """Beside a GPU the games would be the slowest part, and the processor is idle."""
-    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(cores, games, _MOST_GAME_THREADS) if device.type == "cuda" else 0
+    return min(device_cores() // jobs, games, _MOST_GAME_THREADS) if device.type == "cuda" else 0
 
 
 def device_of(agent: nn.Module) -> torch.device:
@@ -50,7 +54,7 @@ def at_precision(agent: nn.Module, precision: str) -> Forward:
         return agent
 
     def forward(frames: Tensor) -> tuple[Tensor, Tensor]:
-        # A CUDA graph must cast the weights afresh in every replay.
+        # A CUDA graph of a learning pass must cast the weights afresh in every replay.
         with torch.autocast(frames.device.type, torch.bfloat16, cache_enabled=False):
             logits, values = agent(frames)
         return logits.float(), values.float()
@@ -80,6 +84,14 @@ def staged(tensor: Tensor, device: torch.device) -> Tensor:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return staged(tensor, device).to(device, non_blocking=True)
+
+
+def download(tensor: Tensor, into: Tensor) -> Callable[[], None]:
+    """Starts a copy into `staged` memory. The result waits for it, and for no later work."""
+    into.copy_(tensor, non_blocking=True)
+    if not tensor.is_cuda:
+        return lambda: None
+    return torch.cuda.current_stream(tensor.device).record_event().synchronize
 
 
 class _Graph(NamedTuple):

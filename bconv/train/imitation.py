@@ -6,16 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from bconv.envs.maze import REWARD
 from bconv.envs.maze_engine import guide_for
 from bconv.envs.vector import GIVE_UP, Environments, Step
-from bconv.train.clock import Clock
-from bconv.train.config import TrainConfig
 from bconv.train.device import upload
 from bconv.train.learner import Losses, entropy
-from bconv.train.ranks import ALONE, Ranks
 from bconv.train.rollout import Rollout
 from bconv.train.trainer import Trainer
 
@@ -85,22 +82,17 @@ class Teacher:
 class Imitation(Trainer):
     """The value head learns the shortest path's discounted return, in cheeses."""
 
-    def __init__(
-        self,
-        agent: nn.Module,
-        environments: Environments,
-        config: TrainConfig,
-        ranks: Ranks = ALONE,
-    ) -> None:
-        self.teacher = Teacher(environments, config.patience)
-        super().__init__(agent, self.teacher, config, ranks)
+    def wrap(self, groups: Sequence[Environments]) -> Sequence[Environments]:
+        self.teachers = [Teacher(games, self.config.patience) for games in groups]
+        return self.teachers
 
     @property
     def value_unit(self) -> float:
         return REWARD
 
-    def samples(self, rollout: Rollout, clock: Clock) -> Lessons:
-        optimal, steps_left = map(torch.from_numpy, self.teacher.take_answers())
+    def samples(self, rollout: Rollout) -> Lessons:
+        answers = zip(*(teacher.take_answers() for teacher in self.teachers), strict=True)
+        optimal, steps_left = (torch.from_numpy(np.concatenate(parts, 1)) for parts in answers)
         returns = upload(self.config.discount ** (steps_left.float() - 1), self.device)
         optimal = upload(optimal, self.device)
         miss = (rollout.log_policy.exp() * ~optimal).sum(2)

@@ -38,14 +38,18 @@ def least_bytes(config: TrainConfig, device: torch.device, processes: int = 1) -
     return needs
 
 
-def check_memory(config: TrainConfig, device: torch.device, processes: int = 1) -> None:
-    for place, needed in least_bytes(config, device, processes).items():
-        free = free_bytes(place) + (_free_swap() if place == _HOST else 0)
+def check_memory(
+    config: TrainConfig, device: torch.device, processes: int = 1, jobs: int = 1
+) -> None:
+    """For `jobs` such runs at once."""
+    for place, each in least_bytes(config, device, processes).items():
+        needed, free = jobs * each, free_bytes(place) + (_free_swap() if place == _HOST else 0)
         if needed > free:
+            runs = f"{jobs} jobs of " if jobs > 1 else ""
             raise MemoryError(
-                f"envs {config.envs:,}, rollout {config.rollout:,}, width {config.width:,} and "
-                f"hidden {config.hidden:,} need at least {needed / 2**30:,.1f} GiB, and {place} "
-                f"has {free / 2**30:,.1f} GiB free; lower one of them, or samples_per_pass"
+                f"{runs}envs {config.envs:,}, rollout {config.rollout:,}, width {config.width:,} "
+                f"and hidden {config.hidden:,} need at least {needed / 2**30:,.1f} GiB, and "
+                f"{place} has {free / 2**30:,.1f} GiB free; lower one of them, or samples_per_pass"
             )
 
 

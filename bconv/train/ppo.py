@@ -43,6 +43,8 @@ def clipped_losses(logits: Tensor, values: Tensor, samples: Samples, clip: float
 
 
 class PPO(Trainer):
+    BOOTSTRAPS = True
+
     @functools.cached_property
     def normalise(self) -> RewardNormaliser:
         return RewardNormaliser(self.config.envs, self.config.reward_discount)
@@ -58,25 +60,22 @@ class PPO(Trainer):
     def losses(self, logits: Tensor, values: Tensor, samples: Samples) -> Losses:
         return clipped_losses(logits, values, samples, self.config.clip)
 
-    def samples(self, rollout: Rollout, clock: Clock) -> Samples:
+    def samples(self, rollout: Rollout) -> Samples:
         config, mine = self.config, self.ranks.share(self.config.envs)
-        with clock.timing("inference"):
-            last_values = self.infer(self.collector.frames[-1])[1]
         scaled = np.array(list(map(self.normalise, rollout.rewards, rollout.ended)), np.float32)
         rewards, ended = (
             upload(torch.from_numpy(array[:, mine]).contiguous(), self.device)
             for array in (scaled, rollout.ended)
         )
-        values = torch.cat([rollout.values, last_values[None]])
-        gains = advantages(rewards, ended, values, config.discount, config.gae_lambda)
+        gains = advantages(rewards, ended, rollout.values, config.discount, config.gae_lambda)
         mean, variance = self.ranks.moments(gains)
         return Samples(
             rollout.frames,
             rollout.actions,
             rollout.log_policy.gather(2, rollout.actions[..., None]).squeeze(2),
-            rollout.values,
+            rollout.values[:-1],
             advantages=(gains - mean) / (variance.sqrt() + 1e-8),
-            returns=gains + rollout.values,
+            returns=gains + rollout.values[:-1],
         )
 
     def adopt_values(self, unit: float) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -62,16 +63,31 @@ class Ranks:
             raise outcome[1]
         return outcome[0]
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Each process does its own work inside it, and then waits for the others however long."""
+        if self.count == 1:
+            yield
+            return
+        # The default group gives up after half an hour at most.
+        patient = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        yield
+        dist.barrier(patient)
+        dist.destroy_process_group(patient)
+
 
 ALONE = Ranks()
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Ranks]:
-    """Makes `device` the current one, and joins the processes that torchrun started."""
+def joined(device: torch.device, alone: bool = False) -> Iterator[Ranks]:
+    """Makes `device` the current one, and unless `alone`, joins the processes of torchrun."""
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+        if alone:
+            yield ALONE
+            return
         grouped = dist.is_available() and dist.is_initialized()
         if not grouped and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")

@@ -1,7 +1,12 @@
-"""Plays the agent's policy and records what happened."""
+"""Plays the agent's policy and records what happened.
 
-import functools
-from collections.abc import Sequence
+Beside a GPU the games are split in two groups, and one steps while the other's frames are inferred.
+Every action still comes from the current weights and its own game's latest frame, with a random
+number drawn beforehand, so the order of the work changes no result.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +16,9 @@ from torch import Tensor
 
 from bconv.agents.impala import ACTIONS
 from bconv.envs.vector import Environments
+from bconv.train.actor import Actor
 from bconv.train.clock import Clock
-from bconv.train.device import Forward, Graphed, staged, upload
+from bconv.train.device import download, staged, upload
 
 
 class Rollout(NamedTuple):
@@ -21,61 +27,78 @@ class Rollout(NamedTuple):
     frames: Tensor
     actions: Tensor
     log_policy: Tensor  # of every action
-    values: Tensor
+    values: Tensor  # with `bootstrap`, one more row: for the frames after the last step
     rewards: NDArray[np.float32]
     ended: NDArray[np.bool_]
 
 
-def decide(forward: Forward, frames: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Sampled actions, the log-probabilities of all, and the values.
-
-    By the Gumbel trick, which keeps random numbers out of a CUDA graph and, unlike `multinomial`,
-    lets a NaN through to the loss's check.
-    """
-    logits, values = forward(frames)
-    log_policy = logits.log_softmax(1)
-    return (log_policy + noise).argmax(1), log_policy, values
-
-
 class Collector:
+    """The rollout's columns are the games of all `groups`, in their order."""
+
     def __init__(
-        self, forward: Forward, environments: Environments, steps: int, device: torch.device
+        self, actor: Actor, groups: Sequence[Environments], steps: int, bootstrap: bool
     ) -> None:
-        self.environments, self.steps, self.device = environments, steps, device
-        self.decide = Graphed(functools.partial(decide, forward), device)
-        first = environments.first_frames()
+        self.actor, self.groups, self.steps, self.bootstrap = actor, groups, steps, bootstrap
+        firsts = [games.first_frames() for games in groups]
+        edges = [0, *itertools.accumulate(map(len, firsts))]
+        self._columns = [slice(*ends) for ends in itertools.pairwise(edges)]
         # The last row is where the next rollout starts.
-        self.frames = torch.empty(steps + 1, *first.shape, dtype=torch.uint8, device=device)
-        self._arrivals = staged(torch.empty(first.shape, dtype=torch.uint8), device)
-        self._keep(first, -1)
+        shape = (steps + 1, edges[-1], *firsts[0].shape[1:])
+        self.frames = torch.empty(shape, dtype=torch.uint8, device=actor.device)
+        for columns, first in zip(self._columns, firsts, strict=True):
+            self._keep(first, -1, columns)
+
+    def states(self) -> list[bytes]:
+        return [state for games in self.groups for state in games.states()]
 
     def restore(self, states: Sequence[bytes]) -> None:
-        self.environments.restore(states)
-        self._keep(self.environments.first_frames(), -1)
+        """Takes one state per game, however the games were grouped when they were saved."""
+        for columns, games in zip(self._columns, self.groups, strict=True):
+            games.restore(states[columns])
+            self._keep(games.first_frames(), -1, columns)
 
-    @torch.no_grad()
+    def latest_frames(self) -> list[Tensor]:
+        """Of each group."""
+        return [self.frames[-1, columns] for columns in self._columns]
+
     def collect(self, generator: torch.Generator, clock: Clock) -> Rollout:
         """The next call overwrites the rollout's frames."""
-        frames, shape = self.frames, (self.steps, self.frames.shape[1])
-        actions = torch.empty(shape, dtype=torch.int64, device=self.device)
-        log_policy = torch.empty(*shape, ACTIONS, device=self.device)
-        values = torch.empty(shape, device=self.device)
+        device, shape = self.actor.device, (self.steps, self.frames.shape[1])
+        actions = np.empty(shape, np.int64)
         rewards, ended = np.empty(shape, np.float32), np.empty(shape, np.bool_)
-        exponential = torch.empty(*shape, ACTIONS).exponential_(generator=generator)
-        noise = upload(exponential.log_().neg_(), self.device)
+        outputs = staged(torch.empty(self.steps + self.bootstrap, shape[1], ACTIONS + 1), device)
+        logits = outputs.numpy()[..., :-1]
+        # Unlike `multinomial`, the Gumbel trick lets a NaN through to the loss's check.
+        noise = torch.empty(*shape, ACTIONS).exponential_(generator=generator).log_().neg_().numpy()
 
-        frames[0] = frames[-1]
-        for t in range(self.steps):
+        def infer(t: int, columns: slice) -> Callable[[], None]:
+            return download(self.actor(self.frames[t, columns]), outputs[t, columns])
+
+        self.frames[0] = self.frames[-1]
+        with self.actor.prepared():
             with clock.timing("inference"):
-                actions[t], log_policy[t], values[t] = self.decide(frames[t], noise[t])
-                chosen = actions[t].cpu().numpy()  # a step's only wait for the device
-            with clock.timing("environment"):
-                next_frames, rewards[t], ended[t] = self.environments.step(chosen)
-                self._keep(next_frames, t + 1)
-        return Rollout(frames[:-1], actions, log_policy, values, rewards, ended)
+                waits = [infer(0, columns) for columns in self._columns]
+            for t, group in itertools.product(range(self.steps), range(len(self.groups))):
+                columns = self._columns[group]
+                here = t, columns
+                with clock.timing("inference"):
+                    # It also ends the upload from the memory that these games now draw into.
+                    waits[group]()
+                    actions[here] = (logits[here] + noise[here]).argmax(1)
+                with clock.timing("environment"):
+                    frames, rewards[here], ended[here] = self.groups[group].step(actions[here])
+                    self._keep(frames, t + 1, columns)
+                if t + 1 < len(outputs):
+                    with clock.timing("inference"):
+                        waits[group] = infer(t + 1, columns)
+        with clock.timing("inference"):
+            for wait in waits:
+                wait()
+            played = upload(outputs, device)
+            log_policy = played[: self.steps, :, :-1].log_softmax(2)
+        chosen = upload(torch.from_numpy(actions), device)
+        values = played[..., -1].contiguous()
+        return Rollout(self.frames[:-1], chosen, log_policy, values, rewards, ended)
 
-    def _keep(self, frames: NDArray[np.uint8], row: int) -> None:
-        # The wait for a step's actions has let the last upload end. torch's own copy would wake
-        # threads that then spin beside the games'.
-        np.copyto(self._arrivals.numpy(), frames)
-        self.frames[row].copy_(self._arrivals, non_blocking=True)
+    def _keep(self, frames: NDArray[np.uint8], row: int, columns: slice) -> None:
+        self.frames[row, columns].copy_(torch.from_numpy(frames), non_blocking=True)

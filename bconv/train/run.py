@@ -3,25 +3,26 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from bconv.agents import Checkpoint, Impala, Stage, make_agent
-from bconv.envs.vector import make_environments, require_engine
+from bconv.envs.vector import require_engine
 from bconv.storage import FilePath
 from bconv.train.board import open_board
 from bconv.train.clock import Clock
 from bconv.train.config import SAVE_SECONDS, TrainConfig
-from bconv.train.device import choose_device, game_threads
+from bconv.train.device import choose_device
 from bconv.train.folder import RunFolder
+from bconv.train.games import make_games
 from bconv.train.imitation import Imitation
 from bconv.train.memory import check_memory
 from bconv.train.metrics import ACTIVITIES, Metrics
 from bconv.train.ppo import PPO
-from bconv.train.ranks import Ranks, joined
+from bconv.train.ranks import ALONE, Ranks, joined
 from bconv.train.snapshot import Snapshot
 from bconv.train.trainer import DivergedError, Trainer, derived_seed
 
@@ -39,11 +40,18 @@ def train(out: FilePath, *, resume: bool = False, device: str = "auto", **settin
 
 @contextmanager
 def open_run(
-    out: FilePath, settings: Mapping[str, Any], resume: bool = False, device: str = "auto"
+    out: FilePath,
+    settings: Mapping[str, Any],
+    resume: bool = False,
+    device: str = "auto",
+    jobs: int | None = None,
 ) -> Iterator["Run"]:
-    """Under torchrun, only the first process reads and writes files."""
+    """Under torchrun the processes train together, and only the first reads and writes files.
+
+    With `jobs`, the run is this process's alone, and one of so many that share the device.
+    """
     place, folder = choose_device(device), RunFolder(out)
-    with joined(place) as ranks, ExitStack() as stack:
+    with joined(place, alone=jobs is not None) as ranks, ExitStack() as stack:
 
         def check(config: TrainConfig) -> None:
             require_engine(config.engine)
@@ -58,7 +66,7 @@ def open_run(
             return _continuation(folder, resumed_config(folder, settings))
 
         # Settings that fail do so here, before the folder changes.
-        run = Run(folder, *ranks.on_leader(prepare), place, ranks)
+        run = Run(folder, *ranks.on_leader(prepare), place, ranks, jobs or 1)
         stack.callback(run.trainer.release_graphs)
 
         def claim() -> None:
@@ -71,6 +79,16 @@ def open_run(
 
         ranks.on_leader(claim)
         yield run
+
+
+def rehearse(config: TrainConfig, device: torch.device) -> None:
+    """Makes a run's first update, in which a GPU's kernels are chosen, and keeps nothing of it."""
+    with suppress(DivergedError):
+        trainer = Run(RunFolder(""), *_beginning(asdict(config)), device, ALONE).trainer
+        try:
+            trainer.update()
+        finally:
+            trainer.release_graphs()
 
 
 def resumed_config(folder: RunFolder, settings: Mapping[str, Any]) -> TrainConfig:
@@ -138,8 +156,9 @@ class Run:
         start: Checkpoint | Snapshot,
         device: torch.device,
         ranks: Ranks,
+        jobs: int = 1,
     ) -> None:
-        self.folder, self.config, self.ranks = folder, config, ranks
+        self.folder, self.config, self.ranks, self.jobs = folder, config, ranks, jobs
         # Of this process since the start or the resumption; "saving" includes the logs.
         self.clock = Clock()
         self.mirror: Callable[[Metrics], None] = lambda metrics: None
@@ -163,13 +182,10 @@ class Run:
                 f"{ranks.count} processes cannot share {config.envs} envs evenly, with a sample "
                 "each in every minibatch; make envs a larger multiple of the processes"
             )
-        threads = game_threads(device, envs)
         seed = derived_seed(config.seed, ranks.rank, updates, 1)
-        environments = make_environments(
-            config.training_levels(), envs, seed, threads, config.engine
-        )
+        games = make_games(config, device, envs, seed, self.jobs)
         agent = self.agent.to(device, torch.float32)
-        return METHODS[config.method](agent, environments, config, ranks)
+        return METHODS[config.method](agent, games, config, ranks)
 
     def updates(self, save_seconds: float = SAVE_SECONDS) -> Iterator[Metrics]:
         """Saves at the start, at the end, and after any update `save_seconds` past a save."""

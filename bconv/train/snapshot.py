@@ -32,7 +32,7 @@ class Snapshot:
     @staticmethod
     def take(trainer: Trainer, checkpoint: Checkpoint) -> "Snapshot":
         try:
-            states = trainer.collector.environments.states()
+            states = trainer.collector.states()
         except NoGameStateError:
             states = []
         games = [state for share in trainer.ranks.gather(states) for state in share]

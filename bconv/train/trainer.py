@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from bconv.envs.games import LARGEST_SEED
 from bconv.envs.vector import Environments
+from bconv.train.actor import Actor
 from bconv.train.clock import Clock
 from bconv.train.config import TrainConfig
 from bconv.train.device import device_of, in_passes
@@ -32,12 +34,18 @@ def derived_seed(*parts: int) -> int:
 
 
 class Trainer(ABC):
-    """`environments` are this process's share. Statistics cover every process's."""
+    """`environments` are this process's share: one batch of games, or groups that take turns.
+
+    Statistics cover every process's games.
+    """
+
+    # Whether `samples` needs the values of the frames after the last step.
+    BOOTSTRAPS = False
 
     def __init__(
         self,
         agent: nn.Module,
-        environments: Environments,
+        environments: Environments | Sequence[Environments],
         config: TrainConfig,
         ranks: Ranks = ALONE,
     ) -> None:
@@ -45,12 +53,14 @@ class Trainer(ABC):
         self.device = device_of(agent)
         self.learner = Learner(agent, self.losses, config, ranks)
         self.infer = in_passes(self.learner.forward, self.learner.pass_size)
-        self.collector = Collector(self.infer, environments, config.rollout, self.device)
+        actor = Actor(agent, self.infer, config.precision)
+        groups = environments if isinstance(environments, Sequence) else [environments]
+        self.collector = Collector(actor, self.wrap(groups), config.rollout, self.BOOTSTRAPS)
         self.scoreboard = Scoreboard(config.envs)
         self.updates = 0
 
     @abstractmethod
-    def samples(self, rollout: Rollout, clock: Clock) -> Any:
+    def samples(self, rollout: Rollout) -> Any:
         """For the learner, with `values` as they were played and `returns` as their targets.
 
         The rollout's `rewards` and `ended` have the columns of every process.
@@ -68,7 +78,11 @@ class Trainer(ABC):
         """Frees a GPU's graphs and the gradients in them. Another update would capture anew."""
         self.agent.zero_grad()
         self.learner.gradients.graphs.clear()
-        self.collector.decide.graphs.clear()
+        self.collector.actor.graphed.graphs.clear()
+
+    def wrap(self, groups: Sequence[Environments]) -> Sequence[Environments]:
+        """The games as the agent plays them."""
+        return groups
 
     def select(self, samples: Any, generator: torch.Generator) -> Any:
         """The samples to learn from."""
@@ -100,7 +114,7 @@ class Trainer(ABC):
         shares = self.ranks.gather((rollout.rewards, rollout.ended))
         rewards, ended = (np.concatenate(columns, 1) for columns in zip(*shares, strict=True))
         with torch.no_grad():
-            samples = self.samples(rollout._replace(rewards=rewards, ended=ended), clock)
+            samples = self.samples(rollout._replace(rewards=rewards, ended=ended))
         rows = samples._make(column.flatten(0, 1) for column in samples)
         return rows, self.scoreboard(rewards, ended)
 
@@ -138,6 +152,6 @@ class Trainer(ABC):
     @torch.no_grad()
     def check_outputs(self) -> None:
         """No loss has seen the last step's weights, and Bimpala is of degree 128."""
-        outputs = self.infer(self.collector.frames[-1])
+        outputs = [out for frames in self.collector.latest_frames() for out in self.infer(frames)]
         if not all(self.ranks.gather(all(bool(out.isfinite().all()) for out in outputs))):
             raise DivergedError("the agent's output is not finite")

@@ -26,6 +26,20 @@ def test_seed_fixes_the_levels():
     assert not any(np.array_equal(a, b) for a in first for b in other)
 
 
+def test_games_draw_into_the_given_memory():
+    frames = np.empty((3, 64, 64, 3), np.uint8)
+    games, plain = (make_environments(Levels("plunder"), 3, 0, 2, None, f) for f in (frames, None))
+    assert games.first_frames() is frames
+    assert np.array_equal(frames, plain.first_frames())
+    for actions in np.random.default_rng(0).integers(15, size=(10, 3)):
+        step = games.step(actions)
+        assert step.frames is frames
+        assert all(map(np.array_equal, step, plain.step(actions)))
+    for unfit in (frames[:2], frames[::-1], frames.astype(np.int8)):
+        with pytest.raises(ValueError, match="frames must be a writable, contiguous uint8"):
+            make_environments(Levels("maze"), 3, 0, frames=unfit)
+
+
 def test_games_can_be_collected_while_cffi_holds_its_lock():
     pytest.importorskip("procgen", reason="envpool does not use cffi")
     games = make_environments(Levels("maze"), 1, seed=0)._games
@@ -136,5 +150,9 @@ def test_envpool_shows_real_steps_only_and_no_state(monkeypatch):
     assert frames.tolist() == [[1, 0, 1, 0, 1, 0], [1, 2, 0, 1, 2, 0]]
     assert rewards.all()
     assert np.array_equal(ended, frames == 0)
+    given = np.empty(2, np.uint8)
+    games = EnvpoolEnvironments(Levels("maze"), 2, seed=0, frames=given)
+    assert games.first_frames() is games.step(np.zeros(2)).frames is given
+    assert given.tolist() == [1, 1]
     with pytest.raises(NoGameStateError, match="envpool does not expose"):
         games.states()

@@ -11,7 +11,7 @@ from bconv.study.sweep_plan import SweepPlan
 from bconv.train.config import TrainConfig
 from bconv.train.metrics import Metrics
 from bconv.train.run import train
-from tests.train.support import SHORT, flags, outcome
+from tests.train.support import SHORT, flags, needs_gpu, outcome
 
 SETTINGS = SHORT | {"steps": 32, "rollout": 4}
 BLANK = Metrics(*[0] * len(fields(Metrics)))
@@ -58,6 +58,26 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path, capsys):
     assert "has epochs 1, not 2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[needs_gpu, pytest.mark.triton])]
+)
+def test_runs_at_once_equal_runs_in_turn(tmp_path, set_threads, monkeypatch, capfd, device):
+    set_threads(1)
+    # Timed choices of kernels could differ between the processes.
+    monkeypatch.setenv("BCONV_GPU_CANDIDATE", "direct")
+    for jobs in (1, 2):
+        assert (
+            main([*COMMAND, f"--device={device}", f"--jobs={jobs}", f"--out={tmp_path}/{jobs}"])
+            == 0
+        )
+        assert capfd.readouterr().err.count("32 of 32 steps") == 4
+    for run in ("bimpala/seed0", "relu/seed1"):
+        in_turn, at_once = (outcome(tmp_path / f"{jobs}/maze/{run}") for jobs in (1, 2))
+        if device == "cpu":
+            assert at_once == in_turn
+        assert at_once["metrics"][0] == pytest.approx(in_turn["metrics"][0], rel=1e-3, abs=1e-5)
+
+
 def test_a_diverged_run_does_not_stop_the_others(tmp_path):
     def spoil_bimpala(run):
         for _ in run.updates():
@@ -80,6 +100,7 @@ def test_a_diverged_run_does_not_stop_the_others(tmp_path):
         (["--seeds=100000000"], "seeds must be a whole number from 1 to 1,000,000"),
         (["--seeds=600000"], "games × architectures × seeds must be"),
         (["--width=1000000"], "width must be"),
+        (["--jobs=0"], "jobs must be a whole number from 1 to 1,024"),
         (["--draw-only"], "there is no sweep"),
     ],
 )

@@ -1,12 +1,14 @@
+import pytest
 import torch
 
 from bconv.agents import make_agent
-from bconv.envs.vector import make_environments
 from bconv.train.config import TrainConfig
 from bconv.train.folder import RunFolder
+from bconv.train.games import make_games
 from bconv.train.run import METHODS
 from bconv.train.snapshot import Snapshot
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 SMALL_AGENT = {"kernel_size": 3, "width": 4, "hidden": 8}
 # Four updates, which are long enough for episodes to end.
 SHORT = {"steps": 256, "envs": 4, "rollout": 16, "epochs": 1, "minibatches": 2, **SMALL_AGENT}
@@ -19,8 +21,8 @@ def flags(settings):
 def make_trainer(device="cpu", **settings):
     config = TrainConfig.create(SHORT | settings)
     agent = make_agent(config.architecture, config.kernel_size, config.width, config.hidden)
-    environments = make_environments(config.training_levels(), config.envs, config.seed)
-    return METHODS[config.method](agent.to(device), environments, config)
+    games = make_games(config, torch.device(device), config.envs, config.seed)
+    return METHODS[config.method](agent.to(device), games, config)
 
 
 def weights(agent):

@@ -9,14 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bconv import load
-from bconv.train import device
+from bconv.train import device, games
 from bconv.train.clock import Clock
 from bconv.train.folder import RunFolder
-from bconv.train.rollout import decide
 from bconv.train.run import train
-from tests.train.support import SHORT, make_trainer, weights
+from tests.train.support import SHORT, make_trainer, needs_gpu, weights
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 both_methods = pytest.mark.parametrize("method", ["ppo", "imitate"])
 both_precisions = pytest.mark.parametrize("precision", ["fp32", "bf16"])
 
@@ -51,11 +49,11 @@ def test_the_watcher_sees_reads():
 
 @both_methods
 @both_precisions
-def test_an_update_reads_each_steps_actions_and_then_one_result(method, precision):
+def test_beyond_each_steps_download_an_update_reads_one_result(method, precision):
     trainer = make_trainer(method=method, precision=precision, epochs=2, samples_per_pass=20)
     with host_reads() as reads:
         trainer.update()
-    assert reads == ["cpu"] * trainer.config.rollout + ["tolist"]
+    assert reads == ["tolist"]
 
 
 def test_bf16_computes_in_bfloat16_and_keeps_float32_weights():
@@ -98,6 +96,7 @@ class Tape(TorchDispatchMode):
 
 @both_precisions
 def test_replayed_rollouts_and_passes_follow_new_frames_and_weights(monkeypatch, precision):
+    monkeypatch.setitem(games.GROUPS, "cpu", 2)
     for name in ("Stream", "stream", "current_stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
@@ -106,10 +105,10 @@ def test_replayed_rollouts_and_passes_follow_new_frames_and_weights(monkeypatch,
     for graphed in (False, True):
         torch.manual_seed(0)
         trainer = make_trainer(precision=precision, learning_rate=1e-2, samples_per_pass=12)
-        trainer.learner.gradients.enabled = trainer.collector.decide.enabled = graphed
+        trainer.learner.gradients.enabled = trainer.collector.actor.graphed.enabled = graphed
         trainer.update(), trainer.update()
         results.append(weights(trainer.agent))
-    graphs = trainer.collector.decide.graphs, trainer.learner.gradients.graphs
+    graphs = trainer.collector.actor.graphed.graphs, trainer.learner.gradients.graphs
     assert [*map(len, graphs)] == [1, 2]
     assert torch.equal(*results)
     trainer.release_graphs()
@@ -149,10 +148,11 @@ def test_choice_of_device(monkeypatch, name, gpus, rank, expected):
 def test_cuda_graph_equals_eager_after_learning(precision):
     trainer = make_trainer("cuda", precision=precision, kernel_size=7, width=32, hidden=256)
     trainer.update()
-    frames, noise = trainer.collector.frames[-1], torch.randn(4, 15, device="cuda")
+    frames, actor = trainer.collector.latest_frames()[0], trainer.collector.actor
     with torch.no_grad():
-        expected = decide(trainer.infer, frames, noise)
-        torch.testing.assert_close(trainer.collector.decide(frames, noise), expected)
+        logits, values = trainer.infer(frames)
+    with actor.prepared():
+        torch.testing.assert_close(actor(frames), torch.cat([logits, values[:, None]], 1))
 
 
 @needs_gpu

@@ -37,7 +37,8 @@ def test_a_stuck_mouse_gets_a_new_maze():
 
 def test_value_targets_are_the_shortest_paths_returns():
     trainer = make_trainer(method="imitate", discount=0.5)
-    lengths = [len(shortest_path(read_maze(state))) - 1 for state in trainer.teacher.games.states()]
+    states = trainer.teachers[0].games.states()
+    lengths = [len(shortest_path(read_maze(state))) - 1 for state in states]
     lessons, _ = trainer.play(trainer.generator(), Clock())
     assert lessons.returns[:4].tolist() == pytest.approx([0.5 ** (n - 1) for n in lengths])
 

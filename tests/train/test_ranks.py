@@ -12,7 +12,7 @@ from bconv.train.folder import RunFolder
 from bconv.train.ranks import ALONE
 from bconv.train.run import train
 from bconv.train.snapshot import Snapshot
-from tests.train.support import outcome
+from tests.train.support import SHORT, outcome
 from tests.train.two_ranks import shared_update
 
 
@@ -56,6 +56,16 @@ def test_errors_reach_every_process(job):
     assert [statuses for _, statuses in ranks] == [[0, 0, 0, 1, 1]] * 2
     assert result.stderr.count("already holds a run") == 2
     assert result.stderr.count("2 processes cannot share 3 envs") == 2
+
+
+def test_a_sweep_deals_out_its_runs(job, tmp_path, set_threads):
+    (first, curves), (second, none) = (torch.load(job[0] / f"sweep{rank}.pt") for rank in range(2))
+    assert [first, second] == [[("bimpala", seed, 1), ("relu", seed, 1)] for seed in range(2)]
+    assert [curve["finished_seeds"] for curve in json.loads(curves)["curves"]] == [2, 2]
+    assert none is None
+    set_threads(1)
+    train(tmp_path, **SHORT | {"steps": 64}, seed=1, device="cpu")
+    assert outcome(job[0] / "sweep/maze/bimpala/seed1") == outcome(tmp_path)
 
 
 def test_one_process_resumes_a_run_of_two(job, tmp_path):

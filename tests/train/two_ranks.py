@@ -3,9 +3,12 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from bconv.cli import main
+from bconv.study.sweep import run_sweep
+from bconv.study.sweep_plan import SweepPlan
 from bconv.train.clock import Clock
 from bconv.train.ppo import PPO
 from bconv.train.ranks import joined
@@ -19,7 +22,7 @@ def shared_update(ranks):
     rollout = whole.collector.collect(whole.generator(), Clock())
     rollout.rewards[3, 2] = rollout.rewards[9, 12] = 10  # so that both shares move the statistics
     mine = ranks.share(16)
-    share = PPO(whole.agent, whole.collector.environments, whole.config, ranks)
+    share = PPO(whole.agent, whole.collector.groups, whole.config, ranks)
     share.collector.frames = whole.collector.frames[:, mine]
     share.collector.collect = lambda *_: rollout._make(column[:, mine] for column in rollout)
     before = weights(share.agent)
@@ -42,4 +45,14 @@ if __name__ == "__main__":
                 [f"--out={out}/odd", "--envs=3"],
             )
         ]
+        plan, trained = SweepPlan(["maze"], seeds=2, settings=SHORT | {"steps": 64}), []
+
+        def follow(run):
+            trained.append((run.config.architecture, run.config.seed, run.ranks.count))
+            list(run.updates())
+
+        curves = run_sweep(plan, out / "sweep", "cpu", follow)
+        with pytest.raises(FileNotFoundError, match="process 1 does not see"):
+            run_sweep(plan, out / f"disk{ranks.rank}", "cpu")
+        torch.save((trained, curves and curves.to_json()), out / f"sweep{ranks.rank}.pt")
         torch.save((update, statuses), out / f"rank{ranks.rank}.pt")
