@@ -1,7 +1,6 @@
 """PPO's update as a case."""
 
 import functools
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -68,7 +67,7 @@ class PPOCase:
         """Checks the gradients that the learner hands its optimiser, for one pass of samples."""
         ppo = self._trainer(NAIVE)
         # Clipping would hide a wrong factor.
-        config = replace(ppo.config, max_gradient_norm=sys.float_info.max)
+        config = replace(ppo.config, max_gradient_norm=1e30)
         minibatch = config.steps_per_update // (config.minibatches if self.plays else 1)
         rows = torch.arange(min(minibatch, ppo.learner.pass_size), device=ppo.device)
         samples = Samples(*(column[rows] for column in self._samples))
