@@ -22,14 +22,16 @@ COUNTS = (0, 1, 2)
 
 
 def dense_spectra(agent: Impala) -> tuple[Tensor, Tensor]:
-    """Each action's eigenvalues and eigenvectors, by falling |λ|."""
+    """Each action's eigenvalues and eigenvectors, as `action_spectra` defines and orders them."""
     u, v, values, vectors = agent.hidden_fc.weight_u, agent.hidden_fc.weight_v, [], []
-    for direction in agent.logits_fc.weight:
-        form = u.T @ (direction[:, None] * v)
+    head, units = agent.logits_fc.weight, agent.conv.weight.flatten(1).norm(dim=1)
+    units = units.repeat_interleave(u.shape[1] // len(units))
+    for direction in head - head.mean(0):
+        form = (u * units).T @ (direction[:, None] * v * units)
         found = torch.linalg.eigh((form + form.T) / 2)
         order = found.eigenvalues.abs().argsort(descending=True)[: 2 * len(u)]
         values.append(found.eigenvalues[order])
-        vectors.append(found.eigenvectors.T[order])
+        vectors.append(found.eigenvectors.T[order] / units)
     return torch.stack(values), torch.stack(vectors)
 
 

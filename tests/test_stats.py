@@ -1,8 +1,15 @@
 import math
 
+import numpy as np
 import pytest
 
-from bconv.stats import Estimate, mean_interval, wilson_interval
+from bconv.stats import (
+    Estimate,
+    difference_interval,
+    mean_interval,
+    score_interval,
+    wilson_interval,
+)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +35,28 @@ def test_one_sample_has_no_interval_and_equal_samples_no_width():
     assert mean_interval([7]) == Estimate(7, None, None, 1)
     assert f"{mean_interval([7]):.0f}" == "7"
     assert mean_interval([7, 7]) == Estimate(7, 7, 7, 2)
+
+
+def test_an_interval_that_spans_the_threshold_decides_nothing():
+    share = Estimate(0.983, 0.947, 0.999, 30)
+    assert [share.at_least(t) for t in (0.9, 0.947, 0.95, 0.99, 1)] == [
+        True,
+        True,
+        None,
+        None,
+        False,
+    ]
+    assert Estimate(1, None, None, 1).at_least(0.5) is None
+
+
+def test_a_difference_has_newcombes_interval():
+    found = difference_interval(wilson_interval(56, 70), wilson_interval(48, 80))
+    assert (found.value, found.low, found.high) == pytest.approx((0.2, 0.0524, 0.3339), abs=5e-5)
+
+
+def test_a_perfect_score_on_few_samples_is_uncertain():
+    found = score_interval(lambda weights: np.ones(len(weights)), np.arange(20) // 2)
+    assert (found.value, found.low, found.high) == pytest.approx((1, 0.8389, 1), abs=5e-5)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_agent_arguments(parser)
     add("--target", choices=TARGETS, default="actions", help="whose eigenfilters (actions)")
     add("--k", type=_counts, metavar="K,K,...", help="how many (0,1,2 and more)")
-    add("--remove", action="store_true", help="remove the top k, instead of keeping only them")
+    add(
+        "--remove",
+        action="store_true",
+        help="replace the top k by their means, instead of keeping only them",
+    )
     add("--probe", type=Path, metavar="FILE", help="a saved probe, in place of the cheese probe")
     add_plan_arguments(parser)
 

@@ -53,5 +53,5 @@ def run(arguments: argparse.Namespace) -> None:
         raise
     page = out / "report.html"
     write_study_page(page, Path(arguments.agent).absolute().name, study, curves)
-    print(study.to_json() if arguments.json else verdict_lines(study_verdicts(study)))
     print(f"The report is {page}", file=sys.stderr if arguments.json else sys.stdout)
+    print(study.to_json() if arguments.json else verdict_lines(study_verdicts(study)))

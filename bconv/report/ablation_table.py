@@ -11,19 +11,24 @@ from bconv.study.study_plan import TARGETS
 HEADERS = ("condition", "success", "steps", "steps when solved", "overflows")
 
 
-def success_of(outcome: Outcome) -> str:
-    return f"{Estimate(outcome.success, outcome.low, outcome.high, 0):.1%}"
+def success_of(outcome: Outcome) -> Estimate:
+    return Estimate(outcome.success, outcome.low, outcome.high, 0)
 
 
 def ablation_caption(ablation: Ablation) -> str:
     layer = f" ({ablation.layers[0]})" if len(ablation.layers) == 1 else ""
+    action, control = "Keeping only", "k random filters"
+    if ablation.remove and ablation.protocol == 1:
+        action = "Setting to zero"
+    elif ablation.remove:
+        action, control = "Replacing by their means", "an edit as large, in a random direction"
     draws = -(-ablation.levels // MAZES_PER_BLOCK)
     return (
-        f"{'Removing' if ablation.remove else 'Keeping only'} k of the {ablation.rank:,} "
+        f"{action} k of the {ablation.rank:,} "
         f"{TARGETS[ablation.target]}{layer}. {ablation.levels:,} {ablation.maze_set}, "
         f"{'greedy' if ablation.greedy else 'sampled'} actions, 95% intervals across mazes. The "
-        f"random filters come from {draws} draw{'s' * (draws > 1)}. A failure counts 500 steps; an "
-        "episode whose logits overflow is a failure."
+        f"control is {control}, from {draws} draw{'s' * (draws > 1)}. A failure counts 500 steps; "
+        "an episode whose logits overflow is a failure."
     )
 
 
@@ -31,8 +36,8 @@ def ablation_rows(ablation: Ablation) -> list[list[str]]:
     outcomes = {"intact": ablation.intact, "random policy": ablation.floor}
     for row in ablation.rows:
         outcomes[f"top {row.k}"] = row
-        if 0 < row.k < ablation.rank:
-            outcomes[f"random {row.k}"] = row.control
+        if row.k and (ablation.remove or row.k < ablation.rank):
+            outcomes[f"control {row.k}"] = row.control
     return [[name, *_cells(outcome)] for name, outcome in outcomes.items()]
 
 
@@ -45,4 +50,9 @@ def ablation_table(ablation: Ablation) -> str:
 def _cells(o: Outcome) -> list[str]:
     steps = Estimate(o.steps, o.steps_low, o.steps_high, 0)
     solved = o.solved_steps and Estimate(o.solved_steps, o.solved_steps_low, o.solved_steps_high, 0)
-    return [success_of(o), f"{steps:.1f}", f"{solved:.1f}" if solved else "", str(o.overflows)]
+    return [
+        f"{success_of(o):.1%}",
+        f"{steps:.1f}",
+        f"{solved:.1f}" if solved else "",
+        str(o.overflows),
+    ]

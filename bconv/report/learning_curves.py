@@ -1,5 +1,7 @@
 """A sweep's learning curves, as a figure and as a table of their ends."""
 
+import math
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -7,7 +9,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from tabulate import tabulate
 
-from bconv.stats import CONFIDENCE
+from bconv.envs.maze import REWARD
+from bconv.envs.maze_paths import MOVES
+from bconv.stats import CONFIDENCE, Estimate
 from bconv.study.curves import FIGURES, Curve, Curves
 
 TITLES = {
@@ -18,6 +22,9 @@ TITLES = {
 COLOURS = {"bimpala": "#2b6cb0", "bimpala-bias": "#2f855a", "relu": "#dd6b20"}
 # Before the first rewards, the returns have next to no variance and the ratio is huge.
 _HIGHEST_VARIANCE = 2.0
+# These games pay once, on success. Only FruitBot can take points away.
+_ONE_REWARD = ("maze", "heist", "coinrun", "jumper", "leaper", "ninja")
+_PENALTIES = ("fruitbot",)
 
 
 def plot_learning_curves(results: Curves) -> Figure:
@@ -47,7 +54,7 @@ def plot_learning_curves(results: Curves) -> Figure:
 def final_table(results: Curves) -> str:
     rows = [
         [curve.game, curve.architecture, f"{curve.finished_seeds} of {curve.seeds}"]
-        + [f"{last:.2f}" if (last := curve.points[name][-1]) else "" for name in FIGURES]
+        + [f"{last:.2f}" if (last := _points(curve, name)[-1]) else "" for name in FIGURES]
         for curve in results.curves
     ]
     headers = ["game", "architecture", "finished", *(TITLES[name] for name in FIGURES)]
@@ -62,8 +69,19 @@ def _caption(results: Curves) -> str:
     return f"{spread if seeds > 1 else 'One seed, so no intervals'}; {levels}."
 
 
+def _points(curve: Curve, name: str) -> list[Estimate | None]:
+    """With their intervals cut off at what the game allows."""
+    least, most = 0.0, math.inf
+    if name == "entropy":
+        most = math.log(len(MOVES))
+    elif name == "mean_return":
+        least = -math.inf if curve.game in _PENALTIES else 0
+        most = REWARD if curve.game in _ONE_REWARD else math.inf
+    return [point and point.within(least, most) for point in curve.points[name]]
+
+
 def _draw(axes: Axes, curve: Curve, name: str) -> None:
-    known = [(s, p) for s, p in zip(curve.steps, curve.points[name], strict=True) if p]
+    known = [(s, p) for s, p in zip(curve.steps, _points(curve, name), strict=True) if p]
     rows = [(steps, point.value, point.low, point.high) for steps, point in known]
     steps, mean, low, high = np.array(rows, np.float64).reshape(-1, 4).T
     colour = COLOURS[curve.architecture]

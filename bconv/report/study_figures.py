@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter, ScalarFormatter
 
+from bconv.envs.maze import Cell
 from bconv.envs.maze_paths import MOVES
 from bconv.report.page import BLUE, GREEN, GREY, ORANGE, RED, panels
 from bconv.report.spectrum_plots import COLOUR_MAP, draw_eigenvalues
@@ -152,7 +153,9 @@ def decision_figure(decision: Decision) -> Figure:
         axes.invert_yaxis()
         axes.tick_params(labelsize=8)
         axes.xaxis.set_major_locator(MaxNLocator(3))
-    figure.supxlabel("share of the logit; #1 is the eigenvector of largest |λ|", fontsize=10)
+    figure.supxlabel(
+        "share of the centred logit; #1 is the eigenvector of largest |λ|", fontsize=10
+    )
     return figure
 
 
@@ -161,7 +164,7 @@ def ablation_figure(ablation: Ablation) -> Figure:
     places = np.arange(len(ablation.rows))
     series: dict[str, tuple[Sequence[Outcome], str, float]] = {
         "top k": (ablation.rows, BLUE, -0.04),
-        "k random": ([row.control for row in ablation.rows], ORANGE, 0.04),
+        "control": ([row.control for row in ablation.rows], ORANGE, 0.04),
     }
     lines = {"intact": (ablation.intact, GREEN), "random policy": (ablation.floor, GREY)}
     for axes, fields in ((left, ("success", "low", "high")), (right, _STEP_FIELDS)):
@@ -185,32 +188,48 @@ def ablation_figure(ablation: Ablation) -> Figure:
 
 
 def steering_figure(steering: Steering) -> Figure:
-    figure, grid = panels(1, len(steering.fields), 3.6)
+    """The mouse's way under each condition, and below it how each edit changes the policy."""
+    figure, grid = panels(2, len(steering.fields), 6.9)
     rows, columns = np.array(steering.cells).T
-    edge = steering.side - 0.5
-    for axes, (name, field) in zip(grid, steering.fields.items(), strict=True):
-        _picture(axes, np.array(steering.frame), extent=(-0.5, edge, edge, -0.5))
-        down, right = np.array(field).T
-        style: dict[str, Any] = {
-            "color": "white",
-            "edgecolor": "black",
-            "linewidth": 0.4,
-            "width": 0.012,
-        }
-        axes.quiver(
+    edge, unedited = steering.side - 0.5, np.array(steering.fields["unedited"])
+    # Pale, so that what is drawn on it stands out.
+    backdrop = 0.45 + 0.55 * np.array(steering.frame) / 255
+    for axes in grid:
+        _picture(axes, backdrop, extent=(-0.5, edge, edge, -0.5))
+        axes.plot(*steering.goal[::-1], "*", color=RED, ms=17, markeredgecolor="white", zorder=4)
+    above, below = np.array(grid).reshape(2, -1)
+    for top, bottom, (name, field) in zip(above, below, steering.fields.items(), strict=True):
+        top.set_title(name, fontsize=11)
+        _draw_path(top, steering.paths[name])
+        edited = name != "unedited"
+        down, right = (np.array(field) - edited * unedited).T
+        bottom.quiver(
             columns,
             rows,
             right,
             down,
+            color=RED if edited else "black",
             angles="xy",
             scale_units="xy",
-            scale=1.1,
+            scale=1.3,
             pivot="mid",
-            **style,
+            width=0.009,
+            minlength=0,
         )
-        axes.plot(*steering.goal[::-1], "*", color=RED, markersize=15, markeredgecolor="white")
-        axes.set_title(name, fontsize=10)
+        bottom.set_xlabel("change in the mean move" if edited else "mean move")
+    above[0].set_ylabel("the mouse's path")
+    below[0].set_ylabel("the policy in each cell")
     return figure
+
+
+def _draw_path(axes: Axes, path: Sequence[Cell]) -> None:
+    """The cells come in the order of first visits, so each joins the latest one next to it."""
+    cells = np.array(path)
+    for number in range(1, len(cells)):
+        before = np.flatnonzero(np.abs(cells[:number] - cells[number]).sum(1) == 1)[-1]
+        rows, columns = cells[[before, number]].T
+        axes.plot(columns, rows, color=BLUE, linewidth=3, solid_capstyle="round")
+    axes.plot(*cells[0, ::-1], "o", color=BLUE, ms=10, markeredgecolor="white")
 
 
 _STEP_FIELDS = ("steps", "steps_low", "steps_high")

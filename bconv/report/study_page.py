@@ -5,9 +5,9 @@ from pathlib import Path
 from bconv.report import study_figures as figures
 from bconv.report.ablation_table import HEADERS, ablation_caption, ablation_rows
 from bconv.report.learning_curves import plot_learning_curves
-from bconv.report.page import Picture, Section, Table, write_page
+from bconv.report.page import Picture, Section, Table, VerdictTable, write_page
 from bconv.report.study_verdicts import study_verdicts
-from bconv.study.ablation import MAZES_PER_BLOCK, Ablation
+from bconv.study.ablation import MAZES_PER_BLOCK, MEAN_FRAMES, Ablation
 from bconv.study.actions import Decision
 from bconv.study.concepts import CHEESE, CHEESE_PLACE
 from bconv.study.curves import Curves
@@ -17,11 +17,11 @@ from bconv.study.protocol import Study
 from bconv.study.steering import GAINS, STEP_LIMIT, Steering
 
 _METHODS = {"ppo": "PPO", "imitate": "imitation"}
-_FIGURE_NUMBERS = {"actions": "Figure 8. ", "last-conv": "Figure 9. ", "all-convs": "Figure 10. "}
+_PAPERS_FIGURES = {"actions": 8, "last-conv": 9, "all-convs": 10}
 
 
 def write_study_page(path: Path, name: str, study: Study, curves: Curves) -> None:
-    sections = [_findings(study), _probes(study)]
+    sections = [*_findings(study), _probes(study)]
     if study.portrait and study.decision and study.steering:
         sections += [
             _eigenfilters(study, study.portrait),
@@ -32,7 +32,7 @@ def write_study_page(path: Path, name: str, study: Study, curves: Curves) -> Non
     write_page(path, f"Inside the Maze agent “{name}”", [*sections, _learning(curves)])
 
 
-def _findings(study: Study) -> Section:
+def _findings(study: Study) -> list[Section]:
     subject, plan = study.subject, study.subject.plan
     training = ", then ".join(
         f"{n:,} steps of {_METHODS.get(method, method)}" for method, n in subject.training
@@ -44,20 +44,28 @@ def _findings(study: Study) -> Section:
         if study.portrait
         else "The agent has no bilinear layers, so only the probes apply."
     )
-    return Section(
-        "Findings",
+    verdicts = study_verdicts(study)
+    caption = (
+        "Brackets are 95% intervals across mazes, for this one agent. A claim is inconclusive if "
+        "the interval spans its threshold."
+    )
+    evidence = Section(
+        "Evidence",
         [
             f"The agent is a {subject.architecture} for {subject.mode} mazes, "
-            f"{f'trained by {training}' if training else assumed}. The claims, and the numbers of "
-            "the figures, are those of “Bilinear Convolution Decomposition for Causal RL "
+            f"{f'trained by {training}' if training else assumed}. The claims "
+            "are those of “Bilinear Convolution Decomposition for Causal RL "
             "Interpretability” (arXiv 2412.00944), which studied another agent, trained by PPO "
             "alone. The probe against cheese elsewhere, the removal of the probe's filters and "
             "steering with more than a pair are additions.",
-            f"Probes use {plan.probe_mazes:,} full-size mazes. {others} Brackets and bands are 95% "
-            "intervals across mazes, for this one agent.",
-            *study_verdicts(study),
+            f"Probes use {plan.probe_mazes:,} full-size mazes. {others} Logits are centred, and "
+            "channels are measured in units that make the stem's filters and the dense layer's "
+            "rows 1 long, so that rescaling the weights without changing the policy changes no "
+            "finding.",
+            *verdicts,
         ],
     )
+    return [Section("Findings", [VerdictTable(caption, verdicts)]), evidence]
 
 
 def _probes(study: Study) -> Section:
@@ -85,9 +93,9 @@ def _probes(study: Study) -> Section:
             f"stay together: 60% are fitted on, 15% serve choices, and the {rows[0].f1.count:,} "
             "others give the scores. The cheese and mouse sets are balanced, so guessing has an "
             "F1 near 50%; the next move's F1 is the mean of four classes. "
-            "Intervals are a bootstrap over mazes, so a perfect score shows no spread.",
+            "Intervals are a bootstrap over mazes, never narrower than Wilson's for the frames.",
             Table(
-                "Table 1. F1 of the cheese probes.",
+                "F1 of the cheese probes (the paper's Table 1).",
                 ["layer", "published", "against none", *controls, "against elsewhere", *controls],
                 table,
             ),
@@ -106,7 +114,7 @@ def _eigenfilters(study: Study, portrait: PairPortrait) -> Section:
             figures.short_name(row.layer),
             f"{row.auc:.2f}",
             f"{row.random_auc:.2f}",
-            "yes" if row.is_detector else "no",
+            {True: "yes", False: "no", None: "inconclusive"}[row.auc.at_least(DETECTOR_AUC)],
         ]
         for row in study.probing.pairs.rows
     ]
@@ -119,8 +127,9 @@ def _eigenfilters(study: Study, portrait: PairPortrait) -> Section:
             f"to {portrait.reconstruction_error:.0e} of their size. Biases are part of the "
             "filters.",
             Picture(
-                "Figure 3. The top pair's activations on a test maze with cheese and without, "
-                "and the pair's joint output. The bottom row has colour scales of its own.",
+                "The top pair's activations on a test maze with cheese and without, "
+                "and the pair's joint output (the paper's Fig. 3). The bottom row has colour "
+                "scales of its own.",
                 figures.pair_figure(portrait),
             ),
             Picture(
@@ -129,12 +138,13 @@ def _eigenfilters(study: Study, portrait: PairPortrait) -> Section:
                 figures.patch_figure(portrait),
             ),
             Picture(
-                "Figure 5. The probe's singular values.", figures.singular_value_figure(portrait)
+                "The probe's singular values (the paper's Fig. 5).",
+                figures.singular_value_figure(portrait),
             ),
             Picture(
-                "Figure 6. The layer's spectrum along the probe, beside that of the channel with "
-                "the most weight in that direction. A channel never has more than two "
-                "eigenvalues.",
+                "The layer's spectrum along the probe, beside that of the channel with "
+                "the most weight in that direction (the paper's Fig. 6). A channel never has more "
+                "than two eigenvalues.",
                 figures.direction_figure(portrait),
             ),
             Table(
@@ -154,12 +164,14 @@ def _actions(decision: Decision) -> Section:
         "Actions",
         [
             Picture(
-                "Figure 7. The dense layer's spectrum along each logit's weights.",
+                "The dense layer's spectrum along each centred logit: the logit less the mean of "
+                "all, which softmax ignores (the paper's Fig. 7).",
                 figures.action_figure(decision),
             ),
             Picture(
                 "One decision, split into its largest eigenvector contributions. With the bias "
-                f"they add up to the logits, to {decision.reconstruction_error:.0e} of their size.",
+                f"they add up to the centred logits, to {decision.reconstruction_error:.0e} of "
+                "their size.",
                 figures.decision_figure(decision),
             ),
         ],
@@ -168,7 +180,9 @@ def _actions(decision: Decision) -> Section:
 
 def _ablations(study: Study) -> Section:
     def blocks(ablation: Ablation) -> list[Picture | Table]:
-        caption = _FIGURE_NUMBERS.get(ablation.target, "") + ablation_caption(ablation)
+        caption = ablation_caption(ablation)
+        if number := _PAPERS_FIGURES.get(ablation.target):
+            caption += f" Compare the paper's Fig. {number}."
         return [
             Picture(caption, figures.ablation_figure(ablation)),
             Table("The same in numbers.", HEADERS, ablation_rows(ablation)),
@@ -184,6 +198,9 @@ def _ablations(study: Study) -> Section:
             "condition plays the same mazes with the same random numbers. Skip paths and the "
             "logits' biases always stay. A channel has two eigenfilters, so keeping k = 2 in "
             "each is the intact agent: an identity, not a finding.",
+            "Keeping truncates the layer, as the paper does. A removed filter is replaced by its "
+            f"mean at each place, over {MEAN_FRAMES} frames with the mouse and the cheese at "
+            "random cells. Its control has the same size in every frame and at every place.",
             *(block for ablation in ablations for block in blocks(ablation)),
         ],
     )
@@ -206,8 +223,10 @@ def _steering(steering: Steering) -> Section:
             f"{steering.selection_mazes} other mazes. The random edit has the same size at every "
             "place, in a random direction among the channels.",
             Picture(
-                f"The policy's mean move in each cell of the first test maze, with {shown.filters} "
-                f"filters at gain {shown.gain:g}. The star is the goal.",
+                f"Steering with {shown.filters} filters at gain {shown.gain:g}. The dot is the "
+                "start, the star the goal, and the yellow cell the cheese. This is the first test "
+                "maze in which steering alone reaches the goal, if any does; the table says how "
+                "often that happens.",
                 figures.steering_figure(steering),
             ),
             Table(
@@ -231,6 +250,6 @@ def _learning(curves: Curves) -> Section:
             "levels of four games. These curves come from a separate sweep, not from the agent "
             f"above: {_METHODS.get(settings['method'])} on {settings['levels']:,} levels. To show "
             "another sweep's, pass --curves.",
-            Picture("Figure 4. Learning curves.", plot_learning_curves(curves)),
+            Picture("Learning curves (compare the paper's Fig. 4).", plot_learning_curves(curves)),
         ],
     )

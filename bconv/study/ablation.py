@@ -11,23 +11,29 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from bconv.agents import Impala
-from bconv.envs.maze import Maze
+from bconv.envs.maze import TIME_LIMIT, Maze
+from bconv.envs.maze_engine import Frames, render
 from bconv.evaluate import Episode, Policy, walk_randomly
 from bconv.evaluate.walks import Views, walk
 from bconv.records import Record
 from bconv.stats import mean_interval, wilson_interval
 from bconv.study.layers import LOGITS, layer_input, run_layers, trunk
 from bconv.study.probes import Probe
-from bconv.study.targets import Target, check_counts, make_target, target_rank
+from bconv.study.protocol_record import ProtocolRecord
+from bconv.study.study_plan import PROTOCOL
+from bconv.study.targets import Means, Target, check_counts, make_target, target_rank
 from bconv.train.ranks import ALONE, Ranks
 from bconv.train.trainer import derived_seed
 
 MAZES_PER_BLOCK = 100
+# A removed filter's mean is taken over this many frames.
+MEAN_FRAMES = 256
 # A larger layer input is computed again from the frame, so that a block stays under 1 GB.
 _MOST_KEPT_VALUES = 8192
 
@@ -62,11 +68,12 @@ class Outcome:
 @dataclass(frozen=True)
 class Row(Outcome):
     k: int
-    control: Outcome  # k random filters, drawn anew for each block of mazes
+    # Keeping k random filters, or the removal's edit in a random direction. Drawn for each block.
+    control: Outcome
 
 
 @dataclass(frozen=True)
-class Ablation(Record):
+class Ablation(ProtocolRecord):
     FORMAT = "bconv-ablation"
     NOUN = "an ablation's results"
 
@@ -81,6 +88,7 @@ class Ablation(Record):
     intact: Outcome
     floor: Outcome  # uniformly random actions
     rows: list[Row]
+    protocol: int
 
 
 @dataclass(frozen=True)
@@ -108,16 +116,23 @@ def ablate(
 ) -> Ablation:
     """Keeps, or removes, the target's top k filters for each k in `counts`.
 
-    With `scratch`, finished blocks wait in that folder, and the same call resumes from them.
+    A removed filter is replaced by its mean over these mazes, with the mouse and the cheese at
+    random cells. With `scratch`, finished blocks wait in that folder, and the same call resumes.
+
+        found = ablate(agent, "actions", [0, 1, 2], mazes)
+        [(row.k, row.success, row.control.success) for row in found.rows]
     """
-    ks, chooser = sorted(set(counts)), Policy(None, seed, greedy)
     rank = target_rank(agent, target, probe.layer if probe else None)
-    check_counts(target, ks, rank)
+    ks, chooser = check_counts(target, counts, rank), Policy(None, seed, greedy)
     if not ks or not mazes:
         raise ValueError(f"an ablation needs a k and a maze; got {len(ks)} and {len(mazes)}")
     made = make_target(agent, target, probe)
+    means = None
+    if remove:
+        frames = typical_frames(mazes, seed)
+        means = {k: made.means(made.masks(k), frames) for k in ks}
     pictures = [(maze.layout, maze.mouse, maze.faces_right, maze.seed) for maze in mazes]
-    settings = (target, ks, remove, greedy, seed, pictures)
+    settings = (PROTOCOL, target, ks, remove, greedy, seed, pictures)
     folder = scratch and scratch / f"ablation-{fingerprint(agent, settings, probe)}"
 
     starts = range(0, len(mazes), MAZES_PER_BLOCK)
@@ -126,7 +141,7 @@ def ablate(
     rounds = [left[i : i + ranks.count] for i in range(0, len(left), ranks.count)]
     for each in tqdm(rounds, f"ablating {target}", leave=False, disable=not progress):
         mine = {
-            start: _play(made, ks, remove, mazes[start : start + MAZES_PER_BLOCK], chooser, start)
+            start: _play(made, ks, means, mazes[start : start + MAZES_PER_BLOCK], chooser, start)
             for start in each[ranks.rank : ranks.rank + 1]
         }
         for share in ranks.gather(mine):
@@ -153,7 +168,17 @@ def ablate(
         outcome("intact"),
         floor,
         rows,
+        PROTOCOL,
     )
+
+
+def typical_frames(mazes: Sequence[Maze], seed: int) -> Frames:
+    """Random mazes of these, with the mouse and the cheese moved: their mean locates neither."""
+    random, moved = np.random.default_rng(seed), []
+    for number in random.integers(len(mazes), size=MEAN_FRAMES):
+        mouse, cheese = map(tuple, random.permutation(mazes[number].open_cells())[:2].tolist())
+        moved.append(mazes[number].edit(mouse=mouse, cheese=cheese))
+    return render(moved, allow_unreachable=True)
 
 
 def fingerprint(agent: Impala, settings: object, probe: Probe | None = None) -> str:
@@ -164,8 +189,14 @@ def fingerprint(agent: Impala, settings: object, probe: Probe | None = None) -> 
 
 
 def _play(
-    target: Target, ks: Sequence[int], remove: bool, mazes: Sequence[Maze], chooser: Policy, at: int
+    target: Target,
+    ks: Sequence[int],
+    means: dict[int, Means] | None,
+    mazes: Sequence[Maze],
+    chooser: Policy,
+    at: int,
 ) -> _Block:
+    """With `means`, the filters are removed; without, they are kept."""
     agent, names = target.agent, [*trunk(target.agent), LOGITS]
     first = next(iter(target.spectra))
     small = layer_input(agent, first, torch.zeros(1, 64, 64, 3).byte()).numel() <= _MOST_KEPT_VALUES
@@ -178,17 +209,24 @@ def _play(
     episodes = {"intact": play()}
     for k in ks:
         generator = torch.Generator().manual_seed(derived_seed(chooser.seed, at, k))
-        top, drawn = target.masks(k), target.masks(k, generator)
-        with target.edited(top, remove):
+        top = target.masks(k)
+        if means is None:
+            drawn = target.masks(k, generator)
+            edit, control = target.keeping(top), target.keeping(drawn)
+            alike = all(map(Tensor.equal, top.values(), drawn.values()))
+        else:
+            edit, control = (target.removing(top, means[k], each) for each in (None, generator))
+            alike = k == 0
+        with edit:
             episodes[f"top {k}"] = episodes[f"random {k}"] = play()
-        if not all(map(Tensor.equal, top.values(), drawn.values())):
-            with target.edited(drawn, remove):
+        if not alike:
+            with control:
                 episodes[f"random {k}"] = play()
     return _Block(episodes)
 
 
 def _steps(lengths: Sequence[int]) -> tuple[float, float | None, float | None]:
-    mean = mean_interval(lengths).within(1)
+    mean = mean_interval(lengths).within(1, TIME_LIMIT)
     return mean.value, mean.low, mean.high
 
 

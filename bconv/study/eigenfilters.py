@@ -2,6 +2,7 @@
 
 The probe's weights are Σ_j s_j u_j v_jᵀ, over channels and places, and the layer's product along
 u_j is Σ_i λ_ji (f_ji ∗ x)². So its score is Σ_ji s_j λ_ji ⟨v_j, (f_ji ∗ x)²⟩ + skip term + bias.
+Channels are measured in the units of `scales.py`.
 """
 
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bconv.spectra import Spectrum, decompose
+from bconv.spectra import Spectrum
 from bconv.study.layers import bilinear_named
 from bconv.study.probes import Probe
+from bconv.study.scales import output_scales, scaled_spectrum
 
 
 class ScoreParts(NamedTuple):
@@ -33,9 +35,10 @@ class ProbeFilters:
     layer: str
     singular_values: Tensor  # [J]
     spatial: Tensor  # [J, H·W]: the v_j, each with its largest entry positive
-    spectrum: Spectrum  # along the u_j
+    spectrum: Spectrum  # along the u_j, each divided by `scales`
     weights: Tensor
     bias: Tensor
+    scales: Tensor  # [C]: the unit of each output channel
 
     @property
     def importance(self) -> Tensor:
@@ -72,7 +75,14 @@ class ProbeFilters:
 
 @torch.no_grad()
 def probe_filters(agent: nn.Module, probe: Probe, score: int = 0) -> ProbeFilters:
-    """The eigenfilters of the probe's layer. With more than two classes, `score` picks one."""
+    """The eigenfilters of the probe's layer. With more than two classes, `score` picks one.
+
+    Rescaling a channel or a hidden unit, with no change to the policy, changes none of the singular
+    values, eigenvalues or contributions.
+
+        filters = probe_filters(agent, probe)
+        filters.chosen(filters.ranking()[:4])  # a Spectrum of the four most important
+    """
     layer = bilinear_named(agent, probe.layer)
     if not 0 <= score < len(probe.weights):
         raise ValueError(f"score must be 0 to {len(probe.weights) - 1}; got {score}")
@@ -82,7 +92,9 @@ def probe_filters(agent: nn.Module, probe: Probe, score: int = 0) -> ProbeFilter
             f"the probe reads {len(weights)} channels, but {probe.layer} has "
             f"{len(layer.weight_u)}; it was fitted to another agent"
         )
-    left, values, right = torch.linalg.svd(weights.reshape(len(weights), -1), full_matrices=False)
+    scales = output_scales(agent, probe.layer).to(weights).expand(len(weights))
+    scaled = scales[:, None] * weights.reshape(len(weights), -1)
+    left, values, right = torch.linalg.svd(scaled, full_matrices=False)
     signs = right.gather(1, right.abs().argmax(1, keepdim=True)).sign()
-    spectrum = decompose(layer, left.T * signs)
-    return ProbeFilters(probe.layer, values, right * signs, spectrum, weights, bias)
+    spectrum = scaled_spectrum(agent, probe.layer, left.T * signs / scales)
+    return ProbeFilters(probe.layer, values, right * signs, spectrum, weights, bias, scales)

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from bconv.envs.games import Levels
 from bconv.envs.maze_engine import Frames
 from bconv.evaluate import Policy, play_levels
+from bconv.limits import check_size
+from bconv.study.study_plan import MOST_LEVELS
 
 # Of the groups. Probes are fitted on the first part, choices made on the second, and scores
 # measured on the third.
@@ -63,8 +65,9 @@ def played_frames(
 
     Episodes that start from the same frame share a group, since a level may be drawn twice.
     """
-    if min(episodes, every) < 1:
-        raise ValueError(f"episodes and every must be at least 1; got {episodes} and {every}")
+    check_size("episodes", episodes, MOST_LEVELS)
+    if every < 1:
+        raise ValueError(f"every must be at least 1; got {every}")
     frames, numbers, steps = [], [], [0] * episodes
     starts: dict[int, int] = {}
 

@@ -84,6 +84,11 @@ def activations(agent: Impala, frames: Frames | Tensor, *names: str) -> dict[str
     return dict(layer_outputs(agent, frames, names or layer_names(agent)))
 
 
+def mix_channels(x: Tensor, matrix: Tensor) -> Tensor:
+    """[N, C, ...] times [C, C'] gives [N, C', ...]."""
+    return (x.movedim(1, -1) @ matrix).movedim(-1, 1)
+
+
 def _tensor(frames: Frames | Tensor) -> Tensor:
     tensor = torch.as_tensor(frames)
     if tensor.dtype != torch.uint8 or tensor.shape[1:] != (64, 64, 3):

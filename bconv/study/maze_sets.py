@@ -10,7 +10,8 @@ from bconv.envs.maze import Maze, world_side
 from bconv.envs.maze_engine import level_mazes
 from bconv.evaluate import unseen_layouts, unseen_seeds
 from bconv.evaluate.held_out import MOST_LISTED, unseen_range
-from bconv.study.study_plan import HELD_OUT
+from bconv.limits import check_size
+from bconv.study.study_plan import HELD_OUT, MOST_LEVELS
 
 PROBING, SELECTING, STEERING = 1, 2, 3
 
@@ -45,8 +46,7 @@ class MazeSource:
             )
 
     def behaviour(self, count: int, held_out: str, progress: bool = False) -> list[Maze]:
-        if count < 1:
-            raise ValueError(f"the number of levels must be at least 1; got {count}")
+        check_size("the number of levels", count, MOST_LEVELS)
         self.check(held_out)
         if held_out == "seeds":
             return unseen_seeds(self.trained_on, count, self.mode)
@@ -57,6 +57,8 @@ class MazeSource:
 
         At that size, two seeds all but never give the same walls.
         """
+        # Steering asks for more mazes than it has levels.
+        check_size("the number of mazes", count, 2 * MOST_LEVELS, least=0)
         if part not in (PROBING, SELECTING, STEERING):
             raise ValueError(f"part must be 1, 2 or 3; got {part}")
         free = unseen_range(self.trained_on, "maze", self.mode)

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from bconv.agents import Impala
 from bconv.records import Record
-from bconv.spectra import decompose
-from bconv.stats import Estimate, bootstrap_interval
+from bconv.stats import Estimate, score_interval
 from bconv.study.eigenfilters import probe_filters
 from bconv.study.examples import Examples
-from bconv.study.layers import bilinear_convolutions, bilinear_named, layer_input, layer_outputs
+from bconv.study.layers import bilinear_convolutions, layer_input, layer_outputs
 from bconv.study.probes import Probe
+from bconv.study.scales import scaled_spectrum
 
 # A pair is a detector if its whole interval lies above this.
 DETECTOR_AUC = 0.9
-RANDOM_PAIRS = 8
+RANDOM_PAIRS = 200
 PATCHES, PATCH_SIDE = 6, 21
 
 Image = list[list[list[int]]]
@@ -38,7 +38,7 @@ class PairScore:
 
     @property
     def is_detector(self) -> bool:
-        return (self.auc.low or 0) >= DETECTOR_AUC
+        return bool(self.auc.at_least(DETECTOR_AUC))
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,15 @@ def score_pairs(agent: Impala, probes: Sequence[Probe], examples: Examples) -> P
 def score_pair(agent: Impala, probe: Probe, examples: Examples, score: int = 0) -> PairScore:
     filters, test = probe_filters(agent, probe, score), examples.rows["test"]
     truth, rank = _truth(probe, score, examples)[test], filters.importance.shape[1]
-    drawn = torch.randint(rank, [2 * RANDOM_PAIRS], generator=torch.Generator().manual_seed(0))
-    numbers = torch.cat([filters.pair(), drawn.to(filters.bias.device)])
+    drawn = torch.randint(rank, [RANDOM_PAIRS, 2], generator=torch.Generator().manual_seed(0))
     x = layer_input(agent, probe.layer, examples.frames[test])
-    own, *others = filters.contributions(x, numbers).view(len(x), -1, 2).sum(2).T
-    auc = bootstrap_interval(lambda weights: _auc(own, truth, weights), examples.groups[test])
+    # Every filter along the first direction. Its singular value would not change an AUC.
+    maps = (
+        filters.spectrum[0].contributions(part).reshape(len(part), rank, -1) for part in x.split(64)
+    )
+    shares = torch.cat([each @ filters.spatial[0] for each in maps]).cpu()
+    own, *others = shares[:, torch.cat([filters.pair()[None].cpu(), drawn])].sum(2).T
+    auc = score_interval(lambda weights: _auc(own, truth, weights), examples.groups[test])
     chance = np.median([_auc(other, truth, np.ones((1, len(x)))) for other in others])
     name = probe.concept + (f": {probe.classes[score]}" if len(probe.weights) > 1 else "")
     return PairScore(name, probe.layer, auc, float(chance))
@@ -117,13 +121,14 @@ def portray_pair(agent: Impala, probe: Probe, examples: Examples, score: int = 0
     size = parts.filters.abs().sum((1, 2)) + parts.skip.abs() + parts.bias.abs()
     error = (parts.total() - probe.scores(outputs)[:, score]).abs() / size.clamp_min(1e-30)
     assert pair.directions is not None
-    channel = int(pair.directions[0].abs().argmax())
+    channel = int((pair.directions[0] * filters.scales).abs().argmax())
+    alone = scaled_spectrum(agent, probe.layer).eigenvalues[channel] / filters.scales[channel]
     return PairPortrait(
         score_pair(agent, probe, examples, score),
         filters.singular_values.tolist(),
         filters.spectrum.eigenvalues[0].tolist(),
         channel,
-        decompose(bilinear_named(agent, probe.layer)).eigenvalues[channel].tolist(),
+        alone.tolist(),
         pair.eigenvalues[:, 0].tolist(),
         frames[shown].tolist(),
         maps[shown].tolist(),

@@ -13,14 +13,15 @@ from torch import Tensor
 from bconv.agents import Impala, make_agent
 from bconv.records import Record
 from bconv.spectra.patches import check_finite
-from bconv.stats import Estimate, bootstrap_interval
+from bconv.stats import Estimate, score_interval
 from bconv.storage import FileFormat, FilePath
 from bconv.study.examples import Examples
-from bconv.study.layers import layer_names, layer_outputs
+from bconv.study.layers import LOGITS, layer_names, layer_outputs
+from bconv.study.scales import centred, output_scales
 from bconv.train.device import device_of
 
 FORMAT = FileFormat("bconv-probe", version=1, noun="probe")
-# scikit-learn's C, for centred features whose mean squared length is 1.
+# scikit-learn's C, for centred features, in the units of scales.py, whose mean squared length is 1.
 INVERSE_PENALTY = 1000.0
 _LARGEST_GRAM = 4096
 _GRAM_ROWS = 256
@@ -83,7 +84,7 @@ def fit_probe(agent: Impala, layer: str, examples: Examples, concept: str | None
     """Sees only the examples' part to fit on."""
     (name, labels), fit = examples.label(concept), examples.rows["fit"]
     ((_, outputs),) = layer_outputs(agent, examples.frames[fit], [layer])
-    return _Regression(layer, outputs).fit(name, labels[fit])
+    return _Regression(agent, layer, outputs).fit(name, labels[fit])
 
 
 def probe_layers(
@@ -99,9 +100,11 @@ def probe_layers(
         return f1_interval(truth, guesses, probe.classes, examples.groups[test])
 
     rows, probes = [], []
-    both = (layer_outputs(each, frames, names) for each in (agent, untrained(agent, examples.seed)))
+    blank = untrained(agent, examples.seed)
+    both = (layer_outputs(each, frames, names) for each in (agent, blank))
     for (layer, outputs), (_, fresh) in zip(*both, strict=True):
-        trained, control = (_Regression(layer, each[: len(fit)]) for each in (outputs, fresh))
+        trained = _Regression(agent, layer, outputs[: len(fit)])
+        control = _Regression(blank, layer, fresh[: len(fit)])
         for concept, labels in examples.labels.items():
             probes.append(trained.fit(concept, labels[fit]))
             controls = (
@@ -120,7 +123,7 @@ def f1_interval(truth: NDArray, guesses: NDArray, classes: Sequence, groups: NDA
         hits, total = weights @ (actual * claimed), weights @ (actual + claimed)
         return (2 * hits / np.maximum(total, 1)).mean(1)
 
-    return bootstrap_interval(f1, groups)
+    return score_interval(f1, groups)
 
 
 class _Regression:
@@ -130,11 +133,14 @@ class _Regression:
     solver gets the examples' coordinates in that span: a smaller problem with the same solution.
     """
 
-    def __init__(self, layer: str, outputs: Tensor) -> None:
+    def __init__(self, agent: Impala, layer: str, outputs: Tensor) -> None:
         check_finite(f"the output of {layer}", outputs)
         self.layer, self.shape = layer, outputs.shape[1:]
+        self.dtype = torch.promote_types(outputs.dtype, torch.float32)
         x = outputs.to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
-        x = x.flatten(1)
+        scales = output_scales(agent, layer)
+        self.units = scales.repeat_interleave(x[0].numel() // len(scales))
+        x = (centred(x, 1) if layer == LOGITS else x).flatten(1).div_(self.units)
         self.mean = x.mean(0)
         self.scale = float(x.sub_(self.mean).norm()) / len(x) ** 0.5 or 1.0
         self.x = self.coordinates = x.div_(self.scale)
@@ -158,8 +164,10 @@ class _Regression:
             weights = mix @ self.x
         weights = weights / self.scale
         biases = torch.from_numpy(solver.intercept_) - weights @ self.mean
-        shaped = weights.unflatten(1, self.shape)
-        return Probe(self.layer, concept, classes.tolist(), shaped.float(), biases.float())
+        shaped = (weights / self.units).unflatten(1, self.shape)
+        return Probe(
+            self.layer, concept, classes.tolist(), shaped.to(self.dtype), biases.to(self.dtype)
+        )
 
 
 def untrained(agent: Impala, seed: int) -> Impala:

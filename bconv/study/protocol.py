@@ -1,9 +1,11 @@
 """The whole protocol on a Maze agent. Each step is saved, so the same call resumes."""
 
 import functools
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -11,7 +13,7 @@ from bconv.agents import Checkpoint, Impala
 from bconv.envs.maze import Maze
 from bconv.envs.maze_engine import render
 from bconv.records import R, Record
-from bconv.storage import FilePath
+from bconv.storage import FilePath, write_atomically
 from bconv.study import concepts
 from bconv.study.ablation import Ablation, ablate, fingerprint
 from bconv.study.actions import Decision, split_decision
@@ -21,16 +23,27 @@ from bconv.study.layers import bilinear_convolutions, layer_named
 from bconv.study.maze_sets import PROBING, SELECTING, STEERING, MazeSource
 from bconv.study.pairs import PairPortrait, PairScores, portray_pair, score_pairs
 from bconv.study.probes import Probe, ProbeScores, fit_probe, probe_layers, untrained
+from bconv.study.protocol_record import ProtocolRecord
 from bconv.study.steering import Steering, measure_steering
-from bconv.study.study_plan import COUNTS, TARGETS, StudyPlan
+from bconv.study.study_plan import COUNTS, PROTOCOL, TARGETS, StudyPlan
 from bconv.study.targets import target_rank
 
 # Steering needs a fork, which about one full-size maze in ten lacks.
 _SPARE = 1.25
+# What a study writes into its folder, besides subject.json.
+_STEP_FILES = (
+    "probes.json",
+    "eigenfilters*.json",
+    "actions.json",
+    "ablation-*",
+    "steering.json",
+    "cheese-probe.safetensors",
+    "report.html",
+)
 
 
 @dataclass(frozen=True)
-class Subject(Record):
+class Subject(ProtocolRecord):
     """The agent, and the plan of its study."""
 
     FORMAT = "bconv-study-subject"
@@ -41,6 +54,7 @@ class Subject(Record):
     mode: str
     training: list[tuple[str, int]]  # each run's method and steps
     plan: StudyPlan
+    protocol: int
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,7 @@ class Study(Record):
 
     FORMAT = "bconv-study"
     NOUN = "a study"
+    VERSION = 2
 
     subject: Subject
     probing: Probing
@@ -69,11 +84,24 @@ class Study(Record):
     actions_on_seeds: Ablation | None = None
     untrained_portrait: PairPortrait | None = None
 
+    @classmethod
+    def migrate(cls, stored: dict[str, Any], version: int) -> dict[str, Any]:
+        def part(fields: dict[str, Any] | None) -> dict[str, Any] | None:
+            return fields and ProtocolRecord.migrate(fields, version)
+
+        parts = {name: part(stored[name]) for name in ("subject", "steering", "actions_on_seeds")}
+        return stored | parts | {"ablations": {n: part(a) for n, a in stored["ablations"].items()}}
+
 
 def run_study(
     checkpoint: Checkpoint, out: FilePath, plan: StudyPlan | None = None, progress: bool = False
 ) -> Study:
-    """Writes each step's JSON into the folder `out`, and skips those that are there."""
+    """Writes each step's JSON into the folder `out`, and skips those that are there.
+
+    Steps of an earlier protocol move to a subfolder, such as `protocol-1`, and are measured again.
+
+        study = run_study(Checkpoint.load("maze"), "runs/study", StudyPlan(levels=40))
+    """
     steps = _Steps(checkpoint, plan or StudyPlan(), Path(out), progress)
     probing = steps.saved("probes", Probing, steps.probing)
     if not bilinear_convolutions(checkpoint.agent):
@@ -101,6 +129,22 @@ def cheese_probe(agent: Impala, source: MazeSource, plan: StudyPlan) -> Probe:
     return fit_probe(agent, plan.layer, concepts.cheese_examples(mazes, plan.cell, seed=plan.seed))
 
 
+def _set_aside(out: Path, archive: Path) -> None:
+    """subject.json is only copied, so that after an interruption the next call moves the rest."""
+    steps = [file for pattern in _STEP_FILES for file in out.glob(pattern)]
+    if taken := [file.name for file in steps if (archive / file.name).exists()]:
+        raise FileExistsError(f"{archive} already holds {taken[0]}; choose a new folder")
+    archive.mkdir(exist_ok=True)
+    write_atomically(archive / "subject.json", (out / "subject.json").read_bytes())
+    for file in steps:
+        file.rename(archive / file.name)
+    warnings.warn(
+        f"{out} was begun by a release whose measures differ; its steps are now in {archive}, "
+        "and the study starts again",
+        stacklevel=4,
+    )
+
+
 class _Steps:
     def __init__(self, checkpoint: Checkpoint, plan: StudyPlan, out: Path, progress: bool) -> None:
         agent = self.agent = checkpoint.agent
@@ -114,14 +158,19 @@ class _Steps:
 
         training = [(stage.method, stage.steps) for stage in checkpoint.history]
         identity = fingerprint(agent, self.source)
-        self.subject = Subject(identity, agent.architecture, self.source.mode, training, plan)
+        self.subject = Subject(
+            identity, agent.architecture, self.source.mode, training, plan, PROTOCOL
+        )
         file = out / "subject.json"
         if out.exists() and any(out.iterdir()) and not file.exists():
             raise FileExistsError(f"{out} holds other files; choose an empty or new folder")
-        if file.exists() and Subject.load(file) != self.subject:
+        begun = Subject.load(file) if file.exists() else self.subject
+        if replace(begun, protocol=PROTOCOL) != self.subject:
             raise FileExistsError(
                 f"{out} holds a study of another agent, or with other settings; choose a new folder"
             )
+        if begun.protocol != PROTOCOL:
+            _set_aside(out, out / f"protocol-{begun.protocol}")
         out.mkdir(parents=True, exist_ok=True)
         self.subject.save(file)
 

@@ -7,7 +7,7 @@ else, the skip path included, still sees the real frame.
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -19,13 +19,15 @@ from bconv.envs.maze_engine import Frames, render
 from bconv.envs.maze_paths import MOVES, NO_PATH, distances
 from bconv.evaluate import Episode, Policy
 from bconv.evaluate.walks import Logits, Position, Views, walk
-from bconv.records import Record
 from bconv.spectra import Spectrum
 from bconv.stats import Estimate, wilson_interval
 from bconv.study.ablation import MAZES_PER_BLOCK
 from bconv.study.eigenfilters import ProbeFilters
 from bconv.study.interventions import intervene, record
-from bconv.study.layers import LOGITS, layer_input, run_layers, trunk
+from bconv.study.layers import LOGITS, layer_input, mix_channels, run_layers, trunk
+from bconv.study.protocol_record import ProtocolRecord
+from bconv.study.scales import random_rotation
+from bconv.study.study_plan import PROTOCOL
 from bconv.train.trainer import derived_seed
 
 GAINS = (1.0, 2.0, 4.0, 8.0)
@@ -48,7 +50,7 @@ class SteeringRow:
 
 
 @dataclass(frozen=True)
-class Steering(Record):
+class Steering(ProtocolRecord):
     FORMAT = "bconv-steering"
     NOUN = "steering results"
 
@@ -57,13 +59,17 @@ class Steering(Record):
     unedited: Estimate
     moved_cheese: Estimate  # the agent is shown the cheese at the goal
     rows: list[SteeringRow]
-    # The first maze, under the row that did best on the selection mazes.
+    # One maze, under the row that did best on the selection mazes: the first in which that edit
+    # alone leads to the goal, if there is one.
     shown_row: int
     frame: list[list[list[int]]]
     side: int
     goal: Cell
     cells: list[Cell]
     fields: dict[str, list[tuple[float, float]]]  # the mean move, down and right, in each cell
+    protocol: int
+    # The cells of the episode that was counted, in the order of first visits. Protocol 1 has none.
+    paths: dict[str, list[Cell]] = field(default_factory=dict)
 
 
 @contextmanager
@@ -78,7 +84,10 @@ def steer(
     """For a batch as long as `like`, the filters respond as they would to those frames.
 
     Two filters are the top pair, and any other `count` the most important. `gain` scales the
-    change, and the matrix `turn` is applied to its channels.
+    change, and the matrix `turn`, [C, C], is applied to its channels, in `filters.scales` units.
+
+        with steer(agent, filters, like=render([maze.edit(cheese=goal)]), gain=4):
+            logits, _ = agent(torch.from_numpy(render([maze])))
     """
     if not 1 <= count <= filters.importance.numel():
         raise ValueError(f"count must be 1 to {filters.importance.numel()}; got {count}")
@@ -89,7 +98,7 @@ def steer(
         if len(y) != len(wanted):
             raise ValueError(f"the batch must be as long as `like`, {len(wanted)}; got {len(y)}")
         present = chosen.contributions(seen[filters.layer])[:, :, 0]
-        return _edited(y, wanted - present, chosen, gain, turn)
+        return _edited(y, gain * (wanted - present), chosen, filters.scales, turn)
 
     with record(agent, filters.layer, inputs=True) as seen, intervene(agent, filters.layer, change):
         yield
@@ -100,12 +109,12 @@ def _numbers(filters: ProbeFilters, count: int) -> Tensor:
 
 
 def _edited(
-    y: Tensor, difference: Tensor, chosen: Spectrum, gain: float, turn: Tensor | None
+    y: Tensor, difference: Tensor, chosen: Spectrum, scales: Tensor, turn: Tensor | None
 ) -> Tensor:
     """The layer's output, with each chosen filter's contribution changed by its `difference`."""
     assert chosen.directions is not None
-    write = gain * (chosen.directions if turn is None else chosen.directions @ turn.to(y))
-    return y + (difference.movedim(1, -1) @ write).movedim(-1, 1)
+    steps = chosen.directions * scales
+    return y + mix_channels(difference, (steps if turn is None else steps @ turn.to(y)) * scales)
 
 
 def choose_goal(maze: Maze, random: np.random.Generator) -> Cell | None:
@@ -145,6 +154,11 @@ def measure_steering(
     ]
     shown = best.index(max(best, key=merit))
     conditions = {"unedited": "unedited", "steered": best[shown], "random edit": turned[shown]}
+    outcomes = [
+        [path[-1] == goal for path, goal in zip(test.paths[each], test.goals, strict=True)]
+        for each in conditions.values()
+    ]
+    number = int((np.array(outcomes).T == [False, True, False]).all(1).argmax())
     return Steering(
         filters.layer,
         len(trial.mazes),
@@ -152,7 +166,9 @@ def measure_steering(
         found["moved cheese"],
         rows,
         shown,
-        *test.fields(conditions),
+        *test.fields(number, conditions),
+        PROTOCOL,
+        {name: test.paths[condition][number] for name, condition in conditions.items()},
     )
 
 
@@ -177,28 +193,50 @@ class _Errands:
                 f"none of the {len(mazes)} mazes has a fork to steer at; use larger ones"
             )
         self.mazes, self.goals = [maze for maze, _ in pairs], [goal for _, goal in pairs]
+        self.paths: dict[object, list[list[Cell]]] = {}
 
     def reach(self, conditions: Sequence) -> dict:
+        """The share of goals reached under each condition. It also fills `paths`."""
         episodes: dict[object, list[Episode]] = {condition: [] for condition in conditions}
+        self.paths = {condition: [] for condition in conditions}
         for start in range(0, len(self.mazes), _MAZES_AT_ONCE):
             block = slice(start, start + _MAZES_AT_ONCE)
             scenes = self._scenes(block, conditions)
             for condition, played in episodes.items():
                 logits: Logits = functools.partial(scenes.logits, condition, self._rotation(start))
-                mazes, goals = self.mazes[block], self.goals[block]
-                played += walk(logits, mazes, self.chooser, start, goals, STEP_LIMIT)
+                new, paths = self._walk(logits, block)
+                played += new
+                self.paths[condition] += paths
         return {
             condition: wilson_interval(sum(bool(e.solved) for e in played), len(played))
             for condition, played in episodes.items()
         }
 
-    def fields(self, conditions: dict) -> tuple[list, int, Cell, list[Cell], dict]:
-        maze, goal = self.mazes[0], self.goals[0]
-        scenes = self._scenes(slice(1), [*conditions.values()])
+    def _walk(self, logits: Logits, block: slice) -> tuple[list[Episode], list[list[Cell]]]:
+        mazes, goals = self.mazes[block], self.goals[block]
+        paths: list[list[Cell]] = [[] for _ in mazes]
+
+        def noted(asked: Sequence[Position]) -> Tensor:
+            for number, mouse, _ in asked:
+                if mouse not in paths[number]:
+                    paths[number].append(mouse)
+            return logits(asked)
+
+        episodes = walk(noted, mazes, self.chooser, block.start, goals, STEP_LIMIT)
+        for path, episode, maze, goal in zip(paths, episodes, mazes, goals, strict=True):
+            if episode.solved:
+                path.append(goal)
+            elif maze.cheese and episode.steps < STEP_LIMIT:
+                path.append(maze.cheese)
+        return episodes, paths
+
+    def fields(self, number: int, conditions: dict) -> tuple[list, int, Cell, list[Cell], dict]:
+        maze, goal, rotation = self.mazes[number], self.goals[number], self._rotation(number)
+        scenes = self._scenes(slice(number, number + 1), [*conditions.values()])
         cells = [cell for cell in maze.open_cells() if cell not in (goal, maze.cheese)]
         asked, fields = [Position(0, cell, False) for cell in cells], {}
         for name, condition in conditions.items():
-            chances = scenes.logits(condition, self._rotation(0), asked).softmax(1).nan_to_num()
+            chances = scenes.logits(condition, rotation, asked).softmax(1).nan_to_num()
             fields[name] = [tuple(move) for move in (chances.cpu().numpy() @ MOVES).tolist()]
         frame = render([maze.edit(faces_right=False)])[0]
         return frame.tolist(), len(maze.walls), goal, cells, fields
@@ -209,8 +247,7 @@ class _Errands:
 
     def _rotation(self, start: int) -> Tensor:
         seed = derived_seed(self.chooser.seed, start - start % MAZES_PER_BLOCK)
-        generator, channels = torch.Generator().manual_seed(seed), len(self.filters.weights)
-        return torch.nn.init.orthogonal_(torch.empty(channels, channels), generator=generator)
+        return random_rotation(len(self.filters.scales), torch.Generator().manual_seed(seed))
 
 
 class _Scenes:
@@ -230,7 +267,7 @@ class _Scenes:
         self.chosen = {count: filters.chosen(each) for count, each in numbers.items()}
         union = torch.cat([*numbers.values()]).unique()
         self.rows = {count: torch.searchsorted(union, each) for count, each in numbers.items()}
-        self.spectrum = filters.chosen(union)
+        self.spectrum, self.scales = filters.chosen(union), filters.scales
         moved = [maze.edit(cheese=goal) for maze, goal in zip(mazes, goals, strict=True)]
         self.real, self.wished = Views(mazes, self._see_real), Views(moved, self._see_wished)
         self.moved_cheese = Views(moved, functools.partial(run_layers, agent, names))
@@ -246,7 +283,9 @@ class _Scenes:
                 :, self.rows[condition.count]
             ]
             turn = rotation if condition.random else None
-            y = _edited(y, difference, self.chosen[condition.count], condition.gain, turn)
+            y = _edited(
+                y, condition.gain * difference, self.chosen[condition.count], self.scales, turn
+            )
         return run_layers(self.agent, self.later, y)
 
     def _see_wished(self, frames: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bconv.envs.games import LARGEST_SEED
+from bconv.limits import check_size
 
 # What k counts, for each target of an ablation.
 TARGETS = {
@@ -22,6 +23,12 @@ PROBE_LAYER = "conv_seqs.0.res_block1"
 # Of the 16-level sweep in docs/training.md.
 SHIPPED_CURVES = Path(__file__).with_name("maze16-curves.json")
 HELD_OUT = ("layouts", "seeds")
+MOST_LEVELS = 100_000
+# A probe holds all its frames' activations: about 3 MB for each maze, in Bimpala.
+MOST_PROBE_MAZES = 20_000
+# Rises when a measure is redefined, so that results of the two kinds are never mixed. Protocol 1,
+# of release 0.2.0, took logits and channels as they stood, and set removed filters to zero.
+PROTOCOL = 2
 
 
 @dataclass(frozen=True)
@@ -35,11 +42,8 @@ class StudyPlan:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.levels < 1 or self.probe_mazes < 40:
-            raise ValueError(
-                f"a study needs at least 1 level and 40 probe mazes; got {self.levels} and "
-                f"{self.probe_mazes}"
-            )
+        check_size("levels", self.levels, MOST_LEVELS)
+        check_size("probe_mazes", self.probe_mazes, MOST_PROBE_MAZES, least=40)
         if not 0 <= self.seed <= LARGEST_SEED:
             raise ValueError(f"seed must be 0 to {LARGEST_SEED}; got {self.seed}")
 

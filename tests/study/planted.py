@@ -12,6 +12,8 @@ from bconv.envs.maze_paths import MOVES
 
 LAYER = "conv_seqs.0.res_block0"
 YELLOW, MOUSE, DETECTOR, CHANNELS, SIDE = 0, 1, 2, 4, 32
+# The mouse's channel must stand out from a random edit as large as the detector's output.
+LOUDNESS = 64
 # It reads the yellow channel alone.
 FILTER = torch.zeros(CHANNELS, 3, 3)
 FILTER[YELLOW] = torch.tensor([[1, 2, 1], [2, 4, 2], [1, 2, 1]]) / 6
@@ -43,7 +45,7 @@ class Colours(nn.Module):
         yellow = pixels[..., 0] - pixels[..., 2] > 90
         marks = torch.stack([changed & yellow, changed & ~yellow], 1).float()
         near_cheese = nn.functional.max_pool2d(marks[:, :1], 3, 1, 1)
-        marks[:, 1:] *= 1 - near_cheese
+        marks[:, 1:] *= LOUDNESS * (1 - near_cheese)
         return nn.functional.pad(nn.functional.avg_pool2d(marks, 2), (0, 0, 0, 0, 0, CHANNELS - 2))
 
 
@@ -51,7 +53,8 @@ class Bearing(nn.Module):
     """From the mouse to the detector's centre of mass, in cells; zero if the detector is silent."""
 
     def forward(self, x):
-        maps = x.view(-1, CHANNELS, SIDE * SIDE)[:, [DETECTOR, MOUSE]].clamp_min(0)
+        maps = x.view(-1, CHANNELS, SIDE * SIDE)[:, [DETECTOR, MOUSE]]
+        maps = (maps - torch.tensor([[0], [LOUDNESS / 5]])).clamp_min(0)
         places = torch.cartesian_prod(torch.arange(SIDE), torch.arange(SIDE)) * 15 / SIDE
         centres = maps @ places / maps.sum(2, keepdim=True).clamp_min(1e-6)
         return (centres[:, 0] - centres[:, 1]) * (maps[:, :1].sum(2) > 1)

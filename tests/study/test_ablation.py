@@ -14,7 +14,7 @@ from bconv.envs.games import Levels
 from bconv.envs.maze_engine import level_mazes
 from bconv.evaluate import Policy, play_mazes
 from bconv.evaluate.walks import Views, walk
-from bconv.study import ablate, ablated, ablation
+from bconv.study import MazeSource, ablate, ablated, ablation, played_frames
 from bconv.study.ablation import Outcome
 
 MAZES = list(level_mazes([0, 2, 11, 14, 15]))
@@ -119,6 +119,10 @@ def test_two_processes_give_one_processs_rows(agent, tmp_path, capsys):
         ("ablate {0}/agent --target last-conv --layer conv", "--layer needs --target probe"),
         ("ablate {0}/agent --seed -1", "seed must be 0 to"),
         ("study {0}/agent --curves {0}/agent", "does not hold a sweep's curves"),
+        ("ablate {0}/agent --levels 100000000", "from 1 to 100,000;"),
+        ("ablate {0}/agent --target probe --probe-mazes 100000000", "from 40 to 20,000;"),
+        (f"study {{0}}/agent --out {{0}}/new --levels {10**24}", "from 1 to 100,000;"),
+        ("study {0}/agent --out {0}/new --probe-mazes 100000000", "from 40 to 20,000;"),
         ("ablate {0}/heist", "trained on heist"),
         ("study {0}/heist --out {0}/new", "trained on heist"),
         ("study {0}/agent --out {0}/new --layer block", "unknown layer"),
@@ -132,3 +136,15 @@ def test_refusals_come_before_any_work(agent, tmp_path, capsys, command, message
     assert main(command.format(tmp_path).split()) == 1
     assert message in capsys.readouterr().err
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_huge_sizes_are_refused_in_python_too(agent):
+    source = MazeSource([Levels("maze")], "easy")
+    for call in (
+        lambda: source.behaviour(10**8, "seeds"),
+        lambda: source.full_size(10**8, part=1),
+        lambda: played_frames(Policy(None), Levels("heist"), 10**8),
+        lambda: ablate(agent, "actions", range(10**12), MAZES),
+    ):
+        with pytest.raises(ValueError, match=r"must be .*\d to \d"):
+            call()

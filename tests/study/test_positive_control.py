@@ -17,7 +17,7 @@ from tests.study.planted import FILTER, LAYER, arenas, planted_agent
 @pytest.fixture(scope="module")
 def planted():
     torch.manual_seed(0)
-    agent, examples = planted_agent(), cheese_examples(arenas(60, seed=0), cell=(8, 10))
+    agent, examples = planted_agent(), cheese_examples(arenas(80, seed=0), cell=(8, 10))
     return agent, examples, fit_probe(agent, LAYER, examples)
 
 
@@ -34,7 +34,7 @@ def test_removing_it_loses_the_cheese(planted):
     agent, _, probe = planted
     found = ablate(agent, "probe", [1], arenas(40, seed=1), remove=True, probe=probe)
     (row,) = found.rows
-    assert found.intact.success == row.control.success == 1
+    assert found.intact.success == 1
     assert row.high < row.control.low
     assert row.steps > 5 * found.intact.steps
 
@@ -45,3 +45,5 @@ def test_steering_through_it_works(planted):
     pair = found.rows[0]
     assert pair.steered.value >= 0.8
     assert pair.steered.low > max(pair.random.high, found.unedited.high)
+    assert found.paths["steered"][-1] == found.goal != found.paths["unedited"][-1]
+    assert found.paths["steered"][0] == found.paths["unedited"][0]

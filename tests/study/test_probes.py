@@ -58,7 +58,8 @@ def test_movement_labels(mazes):
 def test_the_small_problem_has_the_large_ones_solution(agent, cheese):
     layer, rows = "conv_seqs.2.res_block1", cheese.rows["fit"]
     outputs = activations(agent, cheese.frames, layer)[layer]
-    x = outputs.flatten(1).double().numpy()
+    units = agent.conv.weight.detach().flatten(1).norm(dim=1)
+    x = (outputs / units[:, None, None]).flatten(1).double().numpy()
     x = x - x[rows].mean(0)
     x /= np.sqrt(np.square(x[rows]).sum(1).mean())
     solver = LogisticRegression(C=INVERSE_PENALTY, tol=1e-10, max_iter=10_000)
@@ -107,7 +108,8 @@ def test_scores_agree_with_scikit_learn():
 
 def test_a_decision_splits_exactly(agent, cheese):
     decision = split_decision(agent, cheese.frames[0])
-    logits = agent(torch.from_numpy(cheese.frames[:1]))[0][0].tolist()
+    logits = agent(torch.from_numpy(cheese.frames[:1]))[0][0]
+    logits = (logits - logits.mean()).tolist()
     assert np.sum(decision.contributions, 1) + decision.biases == pytest.approx(logits, abs=1e-5)
 
 

@@ -18,10 +18,12 @@ def test_one_command_writes_the_report_and_resumes(agent, tmp_path, capsys):
     file, out = tmp_path / "<i>agent", tmp_path / "study"
     save(agent, file)
     assert main(["study", str(file), f"--out={out}", *FLAGS]) == 0
-    assert str(out / "report.html") in capsys.readouterr().out
+    first, *_, claim, _ = capsys.readouterr().out.splitlines()
+    assert str(out / "report.html") in first
+    assert "steers the agent" in claim
     page = (out / "report.html").read_text()
-    assert set(re.findall(r"Figure (\d+)\.", page)) == set(map(str, range(3, 11)))
-    assert "Table 1." in page
+    assert re.findall(r"Figure (\d+)\.", page) == [str(number) for number in range(1, 14)]
+    assert page.index("Table 1.") < page.index('<table class="verdicts">') < page.index("<p>")
     assert "&lt;i&gt;agent" in page
     assert not re.search(r'(src|href)="(?!data:|#)', page)
 

@@ -1,0 +1,103 @@
+"""The units in which the study measures an agent's layers.
+
+A channel or a hidden unit can be scaled up, and the weights that read it scaled down, with no
+change to the policy. Eigenvalues, singular values, a probe's penalty and a random direction would
+all change with it. So each is taken in the equivalent agent whose stem filters, and whose rows of
+the dense layer, have length 1. Skip paths and max-pools tie a channel's scale in every block to the
+stem's.
+"""
+
+from dataclasses import replace
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bconv.nn import FCBilinear, Stem
+from bconv.spectra import Spectrum, decompose, keep_filters
+from bconv.spectra.patches import Layer, Patches, branch_rows, groups_of, has_residual
+from bconv.study.layers import DENSE, LOGITS, VALUE, bilinear_named
+
+
+def output_scales(agent: nn.Module, name: str) -> Tensor:
+    """The unit of each of the layer's output channels, in float64: [C], or [1] if all are 1."""
+    if name in (LOGITS, VALUE):
+        return torch.ones(1, dtype=torch.float64)
+    scales = _stem_scales(agent)
+    if name != DENSE:
+        return scales
+    dense = agent.get_submodule(DENSE)
+    if isinstance(dense, FCBilinear):
+        u, v = (
+            _lengths(rows * _row_scales(scales, dense)) for rows in map(_plain, branch_rows(dense))
+        )
+        return u * v
+    if isinstance(dense, nn.Linear):
+        weights = _plain(dense.weight)
+        return _lengths(weights * scales.repeat_interleave(weights.shape[1] // len(scales)))
+    return torch.ones(1, dtype=torch.float64)
+
+
+@torch.no_grad()
+def scaled_spectrum(agent: nn.Module, name: str, directions: Tensor | None = None) -> Spectrum:
+    """The layer's spectrum, with filters that are orthonormal when its input is in these units.
+
+    The filters apply to the agent's own activations, and the directions to the layer's own output.
+    """
+    layer = bilinear_named(agent, name)
+    scales = _row_scales(_stem_scales(agent), layer)
+    spectrum = decompose(_reading(layer, scales), directions)
+    values, vectors = spectrum.unrounded()
+    vectors = vectors / scales.to(vectors)
+    precise = spectrum.precise and (values, vectors)
+    return replace(spectrum, vectors=vectors.to(spectrum.vectors), precise=precise)
+
+
+@torch.no_grad()
+def truncated_channels(agent: nn.Module, name: str, mask: Tensor) -> Layer:
+    """The layer with only the masked filters of `scaled_spectrum(agent, name)`."""
+    layer = bilinear_named(agent, name)
+    scales = _row_scales(_stem_scales(agent), layer)
+    truncated = cast(Layer, keep_filters(_reading(layer, scales), mask))
+    return _reading(truncated, 1 / scales).to(layer.weight_u.dtype)
+
+
+def centred(values: Tensor, axis: int) -> Tensor:
+    """Less their mean over the actions, which softmax ignores."""
+    exact = values.to("cpu", torch.float64)
+    return (exact - exact.mean(axis, keepdim=True)).to(values)
+
+
+def random_rotation(size: int, generator: torch.Generator) -> Tensor:
+    return nn.init.orthogonal_(torch.empty(size, size), generator=generator)
+
+
+def _stem_scales(agent: nn.Module) -> Tensor:
+    """A network without Bimpala's stem is measured as it stands."""
+    stem = getattr(agent, "conv", None)
+    if not isinstance(stem, Stem):
+        return torch.ones(1, dtype=torch.float64)
+    return _lengths(_plain(stem.weight).flatten(1))
+
+
+def _row_scales(scales: Tensor, layer: Layer) -> Tensor:
+    """For each entry of a patch. The constant that biases read has unit 1."""
+    patches = Patches.of(layer)
+    entries = scales.repeat_interleave((patches.size - patches.biased) // len(scales))
+    return F.pad(entries, (0, int(patches.biased)), value=1)
+
+
+def _reading(layer: Layer, scales: Tensor) -> Layer:
+    """A copy that takes its input in units of `scales`."""
+    u, v = (rows * scales.to(rows) for rows in branch_rows(layer))
+    return Patches.of(layer).layer(u, v, groups_of(layer), has_residual(layer))
+
+
+def _plain(weights: Tensor) -> Tensor:
+    return weights.detach().to("cpu", torch.float64)
+
+
+def _lengths(rows: Tensor) -> Tensor:
+    lengths = rows.norm(dim=1)
+    return lengths.where(lengths > 0, 1)

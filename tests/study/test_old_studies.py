@@ -1,0 +1,91 @@
+"""study-v1.tar.xz holds a small agent, and its study's folder and --json output from 0.2.0."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from bconv.agents import Checkpoint
+from bconv.report.ablation_table import ablation_table
+from bconv.report.study_verdicts import study_verdicts
+from bconv.study import Ablation, Probe, Study, StudyPlan, probe_filters, protocol, run_study
+from bconv.study.actions import Decision
+from bconv.study.pairs import PairPortrait
+from bconv.study.steering import Steering
+
+PLAN = StudyPlan(levels=3, probe_mazes=60, held_out="seeds", layer="conv_seqs.2.res_block1")
+
+
+@pytest.fixture
+def old(tmp_path):
+    (tmp_path / "folder").mkdir()
+    with tarfile.open(Path(__file__).with_name("study-v1.tar.xz")) as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
+    return tmp_path
+
+
+def holds(new, stored):
+    if isinstance(stored, dict):
+        return all(holds(new[name], part) for name, part in stored.items())
+    return new == stored
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("study", Study),
+        ("folder/subject", protocol.Subject),
+        ("folder/probes", protocol.Probing),
+        ("folder/eigenfilters", PairPortrait),
+        ("folder/actions", Decision),
+        ("folder/ablation-probe-seeds", Ablation),
+        ("folder/steering", Steering),
+    ],
+)
+def test_results_open_whole(old, name, kind):
+    stored, loaded = (
+        json.loads((old / f"{name}.json").read_bytes()),
+        kind.load(old / f"{name}.json"),
+    )
+    assert stored.pop("version") == 1
+    del stored["format"]
+    assert holds(json.loads(msgspec.json.encode(loaded)), stored)
+    loaded.save(old / "again.json")
+    assert kind.load(old / "again.json") == loaded
+
+
+def test_a_probe_opens(old):
+    probe = Probe.load(old / "folder/cheese-probe.safetensors")
+    filters = probe_filters(Checkpoint.load(old / "agent.safetensors").agent, probe)
+    assert (filters.layer, filters.importance.shape) == (PLAN.layer, (2, 3))
+
+
+def test_old_results_are_not_passed_off_as_new(old):
+    study = Study.load(old / "study.json")
+    assert ablation_table(study.ablations["probe"]).startswith("Setting to zero")
+    with pytest.raises(ValueError, match="measured by protocol 1"):
+        study_verdicts(study)
+
+
+def test_an_old_folders_steps_are_set_aside(old, monkeypatch):
+    def stop(steps):
+        raise KeyboardInterrupt
+
+    folder, checkpoint = old / "folder", Checkpoint.load(old / "agent.safetensors")
+    (folder / "report.html").write_text("the old page")
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="other settings"):
+        run_study(checkpoint, folder, StudyPlan(held_out="seeds"))
+    assert not (folder / "protocol-1").exists()
+
+    monkeypatch.setattr(protocol._Steps, "probing", stop)
+    with pytest.warns(match="protocol-1"), pytest.raises(KeyboardInterrupt):
+        run_study(checkpoint, folder, PLAN)
+    assert {file.name for file in folder.iterdir()} == {"subject.json", "protocol-1", "notes.txt"}
+    with pytest.raises(KeyboardInterrupt):
+        run_study(checkpoint, folder, PLAN)
+    assert {file.name: file.read_bytes() for file in (folder / "protocol-1").iterdir()} == before
