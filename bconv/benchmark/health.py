@@ -90,6 +90,13 @@ def _cases(shape: LayerShape, setting: Setting) -> dict[str, Case]:
         frames = torch.randint(256, (shape.batch, *size, 3), dtype=torch.uint8)
         return Stem(3, channels, side, window), frames
 
+    def even() -> FCBilinear:
+        """Weights of unlike sizes would be decomposed in float64, past the kernels."""
+        layer = FCBilinear(37, 3)
+        for weight in layer.parameters():
+            weight.detach().add_(weight.detach().sign())
+        return layer
+
     def case(make: Callable[[], tuple[nn.Module, Tensor]]) -> ModelCase:
         return ModelCase("", make, setting=setting)
 
@@ -99,7 +106,7 @@ def _cases(shape: LayerShape, setting: Setting) -> dict[str, Case]:
         "pool": case(lambda: (MaxPool(window), maps())),
         "stem": case(stem),
         "b_sym": DenseCase("", lambda: FCBilinear(37, 3), device=setting.device),
-        "decompose": DecompositionCase("", lambda: FCBilinear(37, 3), 2, setting.device),
+        "decompose": DecompositionCase("", even, 2, setting.device),
     }
 
 

@@ -7,6 +7,7 @@ import torch
 from bconv import spectra
 from bconv.benchmark import health, spectra_cases
 from bconv.benchmark.choices import bimpala_choices
+from bconv.benchmark.plain import BCONV
 from bconv.benchmark.setting import CPU, Setting
 from bconv.cli import main
 from bconv.nn import BConv2D, FCBilinear, MaxPool, Stem
@@ -52,6 +53,16 @@ def test_every_available_backend_is_checked(triton, monkeypatch, capsys):
     backends = {check["backend"] for check in report["checks"]}
     assert backends >= {"reference", "cpu baseline", "triton", "triton spectral-128"}
     assert max(check["error"] for check in report["checks"]) < 2e-6
+
+
+@in_the_interpreter
+def test_the_check_of_decompose_reaches_the_eigensolvers_kernel(triton, monkeypatch):
+    def wrong(cores, values, vectors, converged):
+        values.fill_(1), vectors.fill_(1), converged.fill_(True)
+
+    monkeypatch.setattr("bconv_kernels.jacobi.jacobi_eigh", wrong)
+    with pytest.raises(ArithmeticError, match="relative error"):
+        health._cases(health.SMALL_BLOCK, CPU)["decompose"].job(BCONV).check()
 
 
 def test_a_wrong_kernel_fails_the_command(without_triton, monkeypatch, capsys):
