@@ -12,6 +12,11 @@ HORIZON = 200
 _ELEMENTS_IN_CACHE = 1 << 18
 
 
+def centre_classes(matrices: Tensor) -> Tensor:
+    """Less the mean over the classes. Softmax ignores it, so no measure may depend on it."""
+    return matrices - matrices.mean(0)
+
+
 def power_spectra(matrices: Tensor) -> Tensor:
     spectra = torch.fft.fft2(matrices)
     return spectra.real.square().addcmul_(spectra.imag, spectra.imag)

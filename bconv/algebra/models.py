@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bconv.algebra.plan import LIMITS
 from bconv.algebra.tasks import Task
+from bconv.limits import check_size
 from bconv.nn import FCBilinear
 
 
@@ -31,6 +33,9 @@ class Mlp(nn.Module):
 
     def __init__(self, task: Task, kinds: Sequence[str], embedding: int = 32, hidden: int = 64):
         super().__init__()
+        check_size("embedding", embedding, LIMITS["embedding"])
+        check_size("hidden", hidden, LIMITS["hidden"])
+        check_size("the number of kinds", len(kinds), LIMITS["depth"])
         self.embedding = nn.Embedding(task.symbols, embedding)
         self.layers = nn.ModuleList()
         for kind in kinds:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bconv.limits import check_size
+
 KINDS = ("bilinear", "swiglu", "relu")
 # The published modulus, or the cycle's length.
 SIZES = {"add": 97, "mul": 97, "cycle": 400}
@@ -11,11 +13,24 @@ TARGET_ACCURACY = 0.99
 # The cycle's models are also compared where their loss first falls below this.
 EQUAL_LOSS = 0.1
 WEIGHT_DECAY = 0.3
+LIMITS = {
+    "seeds": 10_000,
+    "depth": 1_000,
+    "embedding": 65_536,
+    "hidden": 65_536,
+    "batch": 10**9,
+    "steps": 10**9,
+}
 
 
 @dataclass(frozen=True)
 class AlgebraPlan:
-    """A model is one kind of layer, `depth` times, or a stack such as "bilinear+relu"."""
+    """The models of an algebra study, and how they are trained. Sizes are held to `LIMITS`.
+
+    A model is one kind of layer, `depth` times, or a stack such as "bilinear+relu":
+
+        AlgebraPlan(models=["bilinear", "bilinear+relu"], seeds=10, hidden=128)
+    """
 
     models: Sequence[str] = KINDS
     seeds: int = 5
@@ -29,9 +44,9 @@ class AlgebraPlan:
     steps: int = 30_000
 
     def __post_init__(self) -> None:
-        for name in ("seeds", "depth", "embedding", "hidden", "batch", "steps"):
-            if not isinstance(value := getattr(self, name), int) or value < 1:
-                raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}")
+        for name, most in LIMITS.items():
+            check_size(name, getattr(self, name), most)
+            object.__setattr__(self, name, int(getattr(self, name)))  # JSON takes no NumPy integer
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"learning_rate must be positive; got {self.learning_rate}")
         if not 0 <= (self.weight_decay or 0) < math.inf:
@@ -47,4 +62,5 @@ class AlgebraPlan:
             raise ValueError(
                 f"unknown model {model!r}; choose from {', '.join(KINDS)}, or join them with +"
             )
+        check_size("the number of layers in a stack", len(kinds), LIMITS["depth"])
         return kinds * self.depth if len(kinds) == 1 else kinds

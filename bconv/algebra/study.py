@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -10,9 +11,9 @@ from tqdm import tqdm
 
 from bconv.algebra import measures
 from bconv.algebra.interactions import from_logits, from_weights
-from bconv.algebra.plan import AlgebraPlan
+from bconv.algebra.plan import LIMITS, AlgebraPlan
 from bconv.algebra.tasks import Task, logarithm_order
-from bconv.algebra.training import Trained, seeded_model, train_seeds, weight_decay
+from bconv.algebra.training import Trained, check_memory, seeded_model, train_seeds, weight_decay
 from bconv.records import Record
 
 TRUTH = "truth"
@@ -72,20 +73,43 @@ class TaskSummary:
 
 @dataclass(frozen=True)
 class AlgebraStudy(Record):
+    """The results of `run_algebra`: a row for each task, model, stop and seed.
+
+    study = AlgebraStudy.load("runs/algebra/algebra.json")
+    [row.entropy for row in study.rows if (row.task, row.model) == ("add", "relu")]
+    """
+
     FORMAT = "bconv-algebra"
     NOUN = "an algebra study"
+    VERSION = 2
 
     plan: AlgebraPlan
     rows: list[Row]
     tasks: list[TaskSummary]
+    # False for version 1, whose spectra and ranks are of the raw logits, shared part included.
+    centred: bool = True
+
+    @classmethod
+    def migrate(cls, stored: dict[str, Any], version: int) -> dict[str, Any]:
+        # No run comes near these two limits, so a larger value had the same effect.
+        capped = {name: min(stored["plan"][name], LIMITS[name]) for name in ("batch", "steps")}
+        return stored | {"plan": stored["plan"] | capped, "centred": False}
 
 
 def run_algebra(
     tasks: Sequence[Task], plan: AlgebraPlan | None = None, progress: bool = False
 ) -> AlgebraStudy:
+    """Trains the plan's models on each task, and measures them. `progress` shows a bar.
+
+    The measures depend only on the chances that a model predicts.
+
+        study = run_algebra([make_task("add", 31)], AlgebraPlan(models=["relu"], seeds=3))
+    """
     plan = plan or AlgebraPlan()
     if len({task.name for task in tasks}) < max(1, len(tasks)):
         raise ValueError(f"tasks must list one or more, each once; got {[t.name for t in tasks]}")
+    for task, model in product(tasks, plan.models):
+        check_memory(task, model, plan)
     rows, summaries = [], []
     for task in tasks:
         drawings = {(TRUTH, TRUTH): Drawing(TRUTH, TRUTH, {}, {})}
@@ -137,6 +161,7 @@ def _measure(task: Task, matrices: Tensor, drawing: Drawing | None = None) -> Me
         curves = {"accuracy": accuracies, "column_entropy": entropies.sort().values.tolist()}
         images = {"transition": transition[:SHOWN_STATES, :SHOWN_STATES]}
     else:
+        matrices = measures.centre_classes(matrices)
         values = measures.centred_singular_values(matrices)
         found, power = measures.fourier_measures(matrices)
         for percent in (90, 99):
@@ -146,7 +171,7 @@ def _measure(task: Task, matrices: Tensor, drawing: Drawing | None = None) -> Me
         curves = {"singular_values": relative.mean(0).tolist()}
         images = {"interaction": matrices[SHOWN_CLASS], "power": power}
         if task.name == "mul" and task.size > 2 and (order := logarithm_order(task.size)):
-            ordered = measures.by_logarithm(matrices, order)
+            ordered = measures.centre_classes(measures.by_logarithm(matrices, order))
             by_logarithm, images["log_power"] = measures.fourier_measures(ordered)
             found |= {f"log_{name}": value for name, value in by_logarithm.items()}
     if drawing is None:

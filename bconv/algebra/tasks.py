@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bconv.algebra.plan import SIZES
+from bconv.limits import check_size
 
 TRAINING_SHARE = 0.9
 # The interaction matrices hold p³ numbers, and each power of the cycle's matrix takes N³ products.
@@ -67,8 +68,8 @@ def make_task(name: str, size: int | None = None) -> Task:
     if name not in SIZES:
         raise ValueError(f"unknown task {name!r}; choose one of {', '.join(SIZES)}")
     size = SIZES[name] if size is None else size
-    if not 2 <= size <= (most := LONGEST_CYCLE if name == "cycle" else LARGEST_TABLE):
-        raise ValueError(f"the size of {name} must be 2 to {most}; got {size}")
+    most = LONGEST_CYCLE if name == "cycle" else LARGEST_TABLE
+    check_size(f"the size of {name}", size, most, least=2)
     a = torch.arange(size)[:, None]
     return Task(name, (a + 1 if name == "cycle" else a + a.T if name == "add" else a * a.T) % size)
 

@@ -15,6 +15,7 @@ from torch.optim.adamw import adamw
 from bconv.algebra.models import Mlp
 from bconv.algebra.plan import EQUAL_LOSS, TARGET_ACCURACY, WEIGHT_DECAY, AlgebraPlan
 from bconv.algebra.tasks import Task
+from bconv.spectra.memory import check_bytes
 
 ACCURACY, LOSS = "accuracy", "loss"
 # A cycle is learned in a few hundred steps, and its measures follow the logits' scale closely.
@@ -43,6 +44,27 @@ def seeded_model(task: Task, model: str, plan: AlgebraPlan, seed: int) -> Mlp:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return Mlp(task, plan.layers(model), plan.embedding, plan.hidden)
+
+
+def check_memory(task: Task, model: str, plan: AlgebraPlan) -> None:
+    """Sizes that are each within their limit can still be too large together. An estimate."""
+    kinds, embedding, hidden = plan.layers(model), plan.embedding, plan.hidden
+    weights = task.symbols * (embedding + hidden)
+    weights += 2 * hidden * (2 * embedding + (len(kinds) - 1) * hidden)
+    pairs = task.table.numel()
+    at_once = pairs if task.is_cycle else min(pairs, max(plan.batch, pairs // 10))
+    activations = at_once * (embedding + len(kinds) * hidden + task.size)
+    # With each weight's gradient, two moments and copies; and each seed's shuffled table.
+    training = plan.seeds * (7 * weights + 4 * activations + 16 * pairs)
+    measuring = 4 * pairs * (embedding + hidden)
+    if kinds == ["bilinear"]:
+        measuring += 16 * task.size * embedding**2  # from_weights' forms
+    check_bytes(
+        f"{plan.seeds:,} seeds of {model} on {task.name}",
+        4 * (training + measuring),
+        torch.device("cpu"),
+        "Lower seeds, depth, embedding, hidden or batch",
+    )
 
 
 class Data:
@@ -157,6 +179,7 @@ def _without_idle_views(trace: fx.GraphModule) -> fx.GraphModule:
 def train_seeds(task: Task, model: str, plan: AlgebraPlan | None = None) -> list[Trained]:
     """Each seed at over 99% validation accuracy; for a cycle at 100%, and again at equal loss."""
     plan = plan or AlgebraPlan()
+    check_memory(task, model, plan)
     stops = (ACCURACY, LOSS) if task.is_cycle else (ACCURACY,)
     ensemble, found = Ensemble(task, model, plan), {}
     for step in range(1, plan.steps + 1):

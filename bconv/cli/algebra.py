@@ -5,7 +5,7 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
-from bconv.algebra.plan import KINDS, SIZES, WEIGHT_DECAY, AlgebraPlan
+from bconv.algebra.plan import KINDS, LIMITS, SIZES, WEIGHT_DECAY, AlgebraPlan
 from bconv.cli.common import new_folder, require_lab
 
 _COUNTS = {
@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = f"kinds, or stacks such as bilinear+relu ({' '.join(KINDS)})"
     add("--models", nargs="+", metavar="MODEL", help=meaning)
     for name, meaning in _COUNTS.items():
-        add(f"--{name}", type=int, metavar="N", help=f"{meaning} ({getattr(AlgebraPlan, name)})")
+        text = f"{meaning}, up to {LIMITS[name]:,} ({getattr(AlgebraPlan, name)})"
+        add(f"--{name}", type=int, metavar="N", help=text)
     add("--learning-rate", type=float, metavar="X", help=f"({AlgebraPlan.learning_rate})")
     add("--weight-decay", type=float, metavar="X", help=f"({WEIGHT_DECAY:g}; for the cycle 0)")
     add("--out", type=Path, help="a folder for the results and the report (runs/algebra-TIME)")

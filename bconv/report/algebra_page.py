@@ -11,13 +11,28 @@ from matplotlib.figure import Figure
 
 from bconv.algebra.measures import HORIZON
 from bconv.algebra.study import SHOWN_CLASS, SHOWN_STATES, TRUTH, AlgebraStudy, Drawing, TaskSummary
-from bconv.report.algebra_tables import summaries, task_verdicts
-from bconv.report.page import BLUE, GREEN, ORANGE, RED, Picture, Section, Table, panels, write_page
+from bconv.report.algebra_tables import RAW_LOGITS, summaries, task_verdicts
+from bconv.report.page import (
+    BLUE,
+    GREEN,
+    ORANGE,
+    RED,
+    Picture,
+    Section,
+    Table,
+    VerdictTable,
+    panels,
+    write_page,
+)
 from bconv.report.spectrum_plots import COLOUR_MAP
 
 TITLES = {"add": "Addition", "mul": "Multiplication", "cycle": "The cycle"}
 _COLOURS = (BLUE, GREEN, ORANGE, RED, "#6b46c1", "#b83280")
 _POWER = "The share of the power in each Fourier bin, as the mean over the classes"
+_CENTRED = (
+    "Softmax ignores whatever all logits share, so spectra, ranks and images are of the logits "
+    "less their mean over the classes. The published figures state no such centring."
+)
 # Each image's caption, axis labels and colour bar.
 _IMAGES = {
     "interaction": (f"Class {SHOWN_CLASS}'s logit over all inputs", "b", "a", ""),
@@ -35,16 +50,18 @@ _CURVES = {
 
 def write_algebra_page(path: Path, study: AlgebraStudy) -> None:
     plan = study.plan
+    verdicts = [verdict for task in study.tasks for verdict in task_verdicts(study, task)]
+    caption = "The published claims. One is inconclusive if its interval spans its threshold."
     findings = Section(
         "Findings",
         [
+            *([VerdictTable(caption, verdicts)] if verdicts else []),
             f"Each model has embeddings of {plan.embedding} and layers of width {plan.hidden}, "
             f"and was trained from {plan.seeds} seeds by AdamW at {plan.learning_rate:g}, in "
             f"batches of {plan.batch}, for at most {plan.steps:,} steps. Brackets are 95% t "
-            "intervals across seeds, including any that fell short. An ordering holds if the "
-            "intervals lie apart. Published values come from one seed, in the order bilinear, "
-            "SwiGLU, ReLU.",
-            *(verdict for task in study.tasks for verdict in task_verdicts(study, task)),
+            "intervals across seeds, including any that fell short. An ordering is judged by the "
+            "intervals of the differences, if four in five seeds reached their stop. Published "
+            "values come from one seed, in the order bilinear, SwiGLU, ReLU.",
         ],
     )
     sections = [findings, *(_task_section(study, task) for task in study.tasks)]
@@ -58,7 +75,8 @@ def _task_section(study: AlgebraStudy, task: TaskSummary) -> Section:
             f"The models see 90% of the table, with a weight decay of {task.weight_decay:g}. One "
             f"bilinear layer's matrices have a rank of at most {width} by construction, so a low "
             "rank is no finding, and a spectrum on the diagonal has an entropy of at most ln "
-            f"{width} = {math.log(width):.2f}. A higher entropy means power off the diagonal."
+            f"{width} = {math.log(width):.2f}. A higher entropy means power off the diagonal. "
+            f"{_CENTRED if study.centred else RAW_LOGITS}"
         )
     else:
         text = (

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise, product
 
 from tabulate import tabulate
@@ -11,9 +12,14 @@ from bconv.algebra.plan import EQUAL_LOSS, KINDS, SIZES, AlgebraPlan
 from bconv.algebra.study import AlgebraStudy, Row, TaskSummary
 from bconv.algebra.training import ACCURACY
 from bconv.report.page import Table, Verdict, verdict_lines
-from bconv.stats import Estimate, mean_interval
+from bconv.stats import Estimate, difference_interval, mean_interval
 
 _TOO_FEW = "That takes several seeds, of which four in five reach the stop."
+RAW_LOGITS = (
+    "These spectra and ranks are of the raw logits, as release 0.2.0 measured them. They include "
+    "what all logits share, which no prediction depends on. Run the study again."
+)
+DIAGONAL_SHARE = 0.9
 # Each measure's title and format.
 MEASURES = {
     "accuracy": ("validation accuracy", ".1%"),
@@ -46,6 +52,7 @@ class Summary:
         self.task, self.stop, self.plan = task, stop, study.plan
         accuracy = "at 99% accuracy" if task.truth.horizon is None else "once always right"
         self.when = accuracy if stop == ACCURACY else f"at a loss of {EQUAL_LOSS}"
+        self.is_raw = not study.centred and task.truth.horizon is None
         self.rows: dict[str, list[Row]] = {
             model: [r for r in study.rows if (r.task, r.model, r.stop) == (task.name, model, stop)]
             for model in study.plan.models
@@ -58,10 +65,16 @@ class Summary:
             return None
         return mean_interval(known).within(0, 1 if "%" in MEASURES[measure][1] else math.inf)
 
-    def is_trained(self, *models: str) -> bool:
-        """Enough to judge by: several seeds, of which four in five got to the stop."""
+    def verdict(
+        self, claim: str, holds: bool | None, measured: str, models: Iterable[str]
+    ) -> Verdict:
+        """Judged only from several seeds, of which four in five got to the stop."""
         shares = (statistics.fmean(row.reached for row in self.rows[model]) for model in models)
-        return self.plan.seeds > 1 and min(shares) >= 0.8
+        if self.is_raw:
+            return Verdict(claim, None, RAW_LOGITS, "measured on raw logits; run the study again")
+        if self.plan.seeds == 1 or min(shares) < 0.8:
+            return Verdict(claim, None, _TOO_FEW, "too few seeds reached the stop")
+        return Verdict(claim, holds, f"{self.when.capitalize()}: {measured}.", measured)
 
     def table(self) -> Table:
         reached = [f"{sum(r.reached for r in own)} of {len(own)}" for own in self.rows.values()]
@@ -77,30 +90,27 @@ class Summary:
                 untrained = ", ".join(f"{mean.value:{spec}}" for mean in before if mean)
                 lines.append([title, *cells, untrained, self._published(measure)])
         caption = f"{self.task.name}, size {self.task.size}, {self.when}."
+        caption += f" {RAW_LOGITS}" * self.is_raw
         return Table(caption, ["", "truth", *self.rows, "untrained", "published"], lines)
 
     def ordering(self, claim: str, measure: str, *falling: Sequence[str]) -> list[Verdict]:
-        """Holds if each group's intervals lie above the next group's."""
+        """Holds if each group lies above the next, by the intervals of their differences."""
         means = {m: mean for group in falling for m in group if (mean := self.mean(m, measure))}
         if len(means) < sum(map(len, falling)):
             return []
-        if not self.is_trained(*means):
-            return [Verdict(claim, None, _TOO_FEW)]
-
         pairs = [pair for groups in pairwise(falling) for pair in product(*groups)]
 
-        def falls(trained: bool) -> bool:
+        def falls(trained: bool) -> bool | None:
             estimates = ([self.mean(model, measure, trained) for model in pair] for pair in pairs)
-            return all(a and b and (a.low or 0) > (b.high or 0) for a, b in estimates)
+            # Asked the other way round, so that a tie counts against the claim.
+            rises = {a and b and difference_interval(b, a).at_least(0) for a, b in estimates}
+            return False if True in rises else None if None in rises else True
 
         values = "; ".join(f"{model} {m:{MEASURES[measure][1]}}" for model, m in means.items())
-        evidence = f"{self.when.capitalize()}: {values}."
-        holds = falls(True)
-        if not holds and all(means[a].value > means[b].value for a, b in pairs):
-            evidence += " The means are in that order, but intervals overlap."
-        if holds and falls(False):
-            claim = f"{claim.removesuffix('.')}, but so it is before training."
-        return [Verdict(claim, holds, evidence)]
+        verdict = self.verdict(claim, falls(True), values, means)
+        if verdict.holds and falls(False):
+            return [replace(verdict, claim=f"{claim[:-1]}, but so it is before training.")]
+        return [verdict]
 
     def _published(self, measure: str) -> str:
         usual = AlgebraPlan()
@@ -144,15 +154,11 @@ def task_verdicts(study: AlgebraStudy, task: TaskSummary) -> list[Verdict]:
 def _on_the_diagonal(summary: Summary, measure: str, task: str) -> list[Verdict]:
     if not (share := summary.mean("bilinear", measure)):
         return []
-    return [
-        Verdict(
-            f"On {task}, the bilinear model's power lies on the diagonal, as the true operator's "
-            "does.",
-            share.value >= 0.9 if summary.is_trained("bilinear") else None,
-            f"The diagonal holds {share:.1%} of the power outside the constant bin; the claim "
-            "needs 90%.",
-        )
-    ]
+    claim = (
+        f"On {task}, the bilinear model's power lies on the diagonal, as the true operator's does."
+    )
+    measured = f"{share:.1%}, against a threshold of {DIAGONAL_SHARE:.0%}"
+    return [summary.verdict(claim, share.at_least(DIAGONAL_SHARE), measured, ["bilinear"])]
 
 
 def algebra_text(study: AlgebraStudy) -> str:
