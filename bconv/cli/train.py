@@ -52,9 +52,12 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    settings = given_settings(arguments)
+    if not arguments.resume:
+        TrainConfig.create(settings)  # refuses bad settings before torch is loaded
+
     from bconv.train.run import open_run
 
-    settings = given_settings(arguments)
     with open_run(arguments.out, settings, arguments.resume, arguments.device) as training:
         try:
             history = _follow(training, arguments.save_every)
