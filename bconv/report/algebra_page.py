@@ -51,7 +51,7 @@ _CURVES = {
 def write_algebra_page(path: Path, study: AlgebraStudy) -> None:
     plan = study.plan
     verdicts = [verdict for task in study.tasks for verdict in task_verdicts(study, task)]
-    caption = "The published claims. One is inconclusive if its interval spans its threshold."
+    caption = "The verdicts. A claim is inconclusive if its interval spans its threshold."
     findings = Section(
         "Findings",
         [

@@ -135,30 +135,37 @@ def _is_ragged(filters: object) -> bool:
 
 
 def _checked(spectrum: Spectrum, layer: Layer) -> Spectrum:
-    """The spectrum, if it gives the layer's product on a random patch."""
+    """The spectrum, if it is this layer's."""
     rows = torch.stack(branch_rows(layer))
-    u, v = rows.double()
-    spectrum = spectrum.to(u.device)
+    spectrum = spectrum.to(rows.device)
     mix = spectrum.directions
     channels = len(spectrum) if mix is None else mix.shape[1]
-    if spectrum.patches == Patches.of(layer) and channels == len(u):
-        values, vectors = spectrum.unrounded()
+    fits = spectrum.patches == Patches.of(layer) and channels == rows.shape[1]
+    if not (fits and _gives_product(spectrum, rows.double())):
+        raise ValueError(
+            "the Spectrum is not the whole spectrum of this layer's present weights; pass "
+            "decompose(layer, directions) as it comes, or the directions themselves"
+        )
+    # Release 0.2.0 saved the spectra of graded layers without their small eigenvalues.
+    is_rough = not spectrum.precise and is_graded(rows, mix, spectrum.patches)
+    return decompose(layer, mix) if is_rough else spectrum
+
+
+def _gives_product(spectrum: Spectrum, rows: Tensor) -> bool:
+    """On a random patch, for U and V as [2, C, D]."""
+    generator = torch.Generator(rows.device).manual_seed(0)
+    patch = rows.new_empty(rows.shape[2]).normal_(generator=generator)
+    scaled = rows
+    if spectrum.precise:
         # On an even patch, a change in the small weights would hide behind the large ones.
-        sizes = coordinate_sizes(rows).double() if spectrum.precise else u.new_ones(u.shape[1])
+        sizes = coordinate_sizes(rows)
         sizes = (sizes / sizes.max()).nan_to_num(1).clamp_min(SMALLEST_CHECKED)
-        generator = torch.Generator(u.device).manual_seed(0)
-        patch = u.new_empty(u.shape[1]).normal_(generator=generator) / sizes
-        product = (u @ patch) * (v @ patch)
-        scale = (u / sizes).norm(dim=1) * (v / sizes).norm(dim=1)
-        if mix is not None:
-            product, scale = mix.double() @ product, (mix.double() * scale).norm(dim=1)
-        responses = torch.linalg.vecdot(vectors, patch.to(vectors))
-        mismatch = (values * responses.square()).sum(1) - product
-        if (mismatch.abs() <= STALE * scale).all():
-            # Release 0.2.0 saved the spectra of graded layers without their small eigenvalues.
-            is_rough = not spectrum.precise and is_graded(rows, mix, spectrum.patches)
-            return decompose(layer, mix) if is_rough else spectrum
-    raise ValueError(
-        "the Spectrum is not the whole spectrum of this layer's present weights; pass "
-        "decompose(layer, directions) as it comes, or the directions themselves"
-    )
+        patch, scaled = patch / sizes, rows / sizes
+    product, scale = (rows @ patch).prod(0), scaled.norm(dim=2).prod(0)
+    if spectrum.directions is not None:
+        mix = spectrum.directions.double()
+        product, scale = mix @ product, (mix * scale).norm(dim=1)
+    values, vectors = spectrum.unrounded()
+    responses = torch.linalg.vecdot(vectors, patch.to(vectors))
+    mismatch = (values * responses.square()).sum(1) - product
+    return bool((mismatch.abs() <= STALE * scale).all())
