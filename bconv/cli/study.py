@@ -15,7 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--out", type=Path, help="the folder for the results; repeat it to resume (runs/study-TIME)"
     )
-    add("--quick", action="store_true", help=f"{QUICK.levels} mazes a condition, of unseen seeds")
+    add(
+        "--quick",
+        action="store_true",
+        help=f"{QUICK.levels} unseen seeds a condition, and {QUICK.action_levels} for the actions",
+    )
     add("--curves", type=Path, default=SHIPPED_CURVES, metavar="JSON", help="a sweep's curves.json")
     add_plan_arguments(parser)
 
@@ -30,8 +34,10 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def given_plan(arguments: argparse.Namespace, defaults: StudyPlan) -> StudyPlan:
-    given = {field.name: getattr(arguments, field.name) for field in fields(StudyPlan)}
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(StudyPlan)}
     given["cell"] = given["cell"] and tuple(given["cell"])
+    if arguments.levels is not None:
+        given["action_levels"] = 0
     return replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
 

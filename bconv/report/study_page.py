@@ -39,9 +39,10 @@ def _findings(study: Study) -> list[Section]:
     )
     assumed = "of unrecorded training, taken to be on levels 0 to 99,999"
     others = (
-        f"Ablations play {plan.levels:,} unseen {plan.held_out}. Steering has two more sets, to "
+        f"Ablations play {plan.levels:,} unseen {plan.held_out}; the verdict on the actions "
+        f"rests on {study.actions_on_seeds.levels:,} unseen seeds. Steering has two more sets, to "
         "choose on and to measure on."
-        if study.portrait
+        if study.actions_on_seeds
         else "The agent has no bilinear layers, so only the probes apply."
     )
     verdicts = study_verdicts(study)

@@ -165,6 +165,8 @@ class _Steps:
         if out.exists() and any(out.iterdir()) and not file.exists():
             raise FileExistsError(f"{out} holds other files; choose an empty or new folder")
         begun = Subject.load(file) if file.exists() else self.subject
+        if begun.protocol == 1:  # it had no such setting
+            begun = replace(begun, plan=replace(begun.plan, action_levels=plan.action_levels))
         if replace(begun, protocol=PROTOCOL) != self.subject:
             raise FileExistsError(
                 f"{out} holds a study of another agent, or with other settings; choose a new folder"
@@ -222,11 +224,14 @@ class _Steps:
 
     def ablation(self, target: str, held_out: str) -> Ablation:
         rank = target_rank(self.agent, target, self.plan.layer)
+        levels = self.plan.levels
+        if (target, held_out) == ("actions", "seeds"):
+            levels = max(levels, self.plan.action_levels)
         return ablate(
             self.agent,
             target,
             [k for k in COUNTS[target] if k <= rank],
-            self.source.behaviour(self.plan.levels, held_out, self.progress),
+            self.source.behaviour(levels, held_out, self.progress),
             maze_set=f"unseen {held_out}",
             remove=target == "probe",
             probe=self.probe if target == "probe" else None,

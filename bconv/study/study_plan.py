@@ -40,13 +40,16 @@ class StudyPlan:
     cell: tuple[int, int] = (8, 14)
     greedy: bool = False
     seed: int = 0
+    # The fewest unseen seeds for the actions' ablation, whose verdict needs hundreds.
+    action_levels: int = 0
 
     def __post_init__(self) -> None:
         check_size("levels", self.levels, MOST_LEVELS)
+        check_size("action_levels", self.action_levels, MOST_LEVELS, least=0)
         check_size("probe_mazes", self.probe_mazes, MOST_PROBE_MAZES, least=40)
         if not 0 <= self.seed <= LARGEST_SEED:
             raise ValueError(f"seed must be 0 to {LARGEST_SEED}; got {self.seed}")
 
 
 # Unseen layouts would first need the training levels listed, which takes up to a minute.
-QUICK = StudyPlan(levels=40, probe_mazes=120, held_out="seeds")
+QUICK = StudyPlan(levels=40, probe_mazes=120, held_out="seeds", action_levels=500)

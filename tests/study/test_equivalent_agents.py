@@ -88,9 +88,10 @@ def numbers(value):
 
 
 def test_no_verdict_moves_and_no_figure_behind_one(agent, tmp_path):
-    plan = StudyPlan(levels=2, probe_mazes=60, held_out="seeds", layer=BLOCK)
+    plan = StudyPlan(levels=2, probe_mazes=60, held_out="seeds", layer=BLOCK, action_levels=3)
     agents = {"agent": agent.double(), "twin": equivalent(agent, *FREEDOMS, exact=True)}
     studies = [run_study(Checkpoint(each), tmp_path / name, plan) for name, each in agents.items()]
+    assert [each.levels for each in studies[0].ablations.values()] == [3, 2, 2, 2]
     assert study_verdicts(studies[0]) == study_verdicts(studies[1])
     first, second = (numbers(json.loads(study.to_json())) for study in studies)
     torch.testing.assert_close(torch.tensor(first), torch.tensor(second))

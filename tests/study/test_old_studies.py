@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -83,9 +84,10 @@ def test_an_old_folders_steps_are_set_aside(old, monkeypatch):
     assert not (folder / "protocol-1").exists()
 
     monkeypatch.setattr(protocol._Steps, "probing", stop)
+    plan = replace(PLAN, action_levels=500)  # as --quick now has it
     with pytest.warns(match="protocol-1"), pytest.raises(KeyboardInterrupt):
-        run_study(checkpoint, folder, PLAN)
+        run_study(checkpoint, folder, plan)
     assert {file.name for file in folder.iterdir()} == {"subject.json", "protocol-1", "notes.txt"}
     with pytest.raises(KeyboardInterrupt):
-        run_study(checkpoint, folder, PLAN)
+        run_study(checkpoint, folder, plan)
     assert {file.name: file.read_bytes() for file in (folder / "protocol-1").iterdir()} == before
