@@ -33,12 +33,11 @@ def compile_launch(launch: Launch, capability: int) -> Binary:
     backend = make_backend(target)
     # The steps of JITFunction.run, which would ask a driver for the target.
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound, specialisation, options = bind(**launch.arguments)
+    arguments = launch.arguments | launch.options
+    bound, specialisation, options = bind(**arguments)
     key = (f"{launch.name} {specialisation} {options}", capability)
     if key not in _binaries:
-        options, *source = kernel._pack_args(
-            backend, launch.arguments, bound, specialisation, options
-        )
+        options, *source = kernel._pack_args(backend, arguments, bound, specialisation, options)
         built = triton.compile(ASTSource(kernel, *source), target=target, options=vars(options))
         _binaries[key] = _describe(built)
     return _binaries[key]

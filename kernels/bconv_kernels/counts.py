@@ -20,7 +20,7 @@ FLOAT32_FLOPS = 67e12
 
 @dataclass(frozen=True)
 class Count:
-    """Totals on data without outliers. Each launch moves each of its tensors once."""
+    """Totals on data that needs no fallback. Each job moves each of its tensors once."""
 
     launches: int
     multiply_adds: int
@@ -32,11 +32,13 @@ def count(launches: Iterable[Launch]) -> Count:
     """Launches run in turn, and each takes the longer of its arithmetic and its traffic."""
     number, multiply_adds, bytes_moved, seconds = 0, 0, 0, 0.0
     for launch in launches:
-        traffic = sum({id(tensor): tensor.nbytes for tensor in launch.tensors}.values())
-        arithmetic_seconds = 0.0
-        if launch.dots is not None and not launch.standby:
-            multiply_adds += launch.dots.multiply_adds
-            arithmetic_seconds = 2 * launch.dots.multiply_adds / _peak_flops(launch.dots)
+        traffic, arithmetic_seconds = 0, 0.0
+        for job in launch.jobs:
+            touched = job.tensors if job.idle_tensors is None else job.idle_tensors
+            traffic += sum({id(tensor): tensor.nbytes for tensor in touched}.values())
+            if job.dots is not None and job.idle_tensors is None:
+                multiply_adds += job.dots.multiply_adds
+                arithmetic_seconds += 2 * job.dots.multiply_adds / _peak_flops(job.dots)
         number += 1
         bytes_moved += traffic
         seconds += max(arithmetic_seconds, traffic / BYTES_PER_SECOND)

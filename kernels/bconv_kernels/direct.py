@@ -7,16 +7,14 @@ from torch import Tensor
 
 from .gate import Epilogue, gate_gradient
 from .gemm import LARGE, MEDIUM, SMALL, Tile, convolve, weight_gradient_partials
-from .launch import PROGRAMS_TO_FILL_GPU, cdiv
+from .launch import PROGRAMS_TO_FILL_GPU, cdiv, together
 from .packing import INTERLEAVED, TRANSPOSED, pack_weights, stage
 from .problem import PerBranch, Problem, any_wanted
-from .reduction import sum_weight_partials
+from .reduction import sum_partials, sum_weight_partials
 
 
 @dataclass(frozen=True)
 class Direct:
-    """Given `flags`, its passes serve only the flagged samples and leave the others alone."""
-
     problem: Problem
     tile: Tile
 
@@ -31,12 +29,13 @@ class Direct:
         biases: PerBranch,
         out: Tensor,
         branches: Tensor | None,
-        flags: Tensor | None = None,
     ) -> None:
         p = self.problem
-        packed = pack_weights(weights, INTERLEAVED, p.groups, p.dtype, p.tf32)
+        with together():
+            packed = pack_weights(weights, INTERLEAVED, p.groups, p.dtype, p.tf32)
+            source = stage(x, p.tf32)
         epilogue = Epilogue(out, x if p.residual else None, biases, branches)
-        convolve(stage(x, p.tf32, flags), packed, p.window, epilogue, self.tile, p.tf32, flags)
+        convolve(source, packed, p.window, epilogue, self.tile, p.tf32)
 
     def backward(
         self,
@@ -49,30 +48,25 @@ class Direct:
         grad_biases: PerBranch,
     ) -> None:
         p = self.problem
-        gated = gate_gradient(p, grad, branches, grad_biases)
-        if grad_x is not None:
-            self.input_gradient(grad, gated, weights, grad_x)
+        with together():
+            if grad_x is not None:
+                packed = pack_weights(weights, TRANSPOSED, p.groups, p.dtype, p.tf32)
+            if any_wanted(grad_weights):
+                source = stage(x, p.tf32)
+            gated, bias_partials = gate_gradient(p, grad, branches, any_wanted(grad_biases))
+        partials = None
         if any_wanted(grad_weights):
-            sum_weight_partials([self.weight_partials(gated, x)], grad_weights, p.groups)
-
-    def input_gradient(
-        self,
-        grad: Tensor,
-        gated: Tensor,
-        weights: Sequence[Tensor],
-        grad_x: Tensor,
-        flags: Tensor | None = None,
-    ) -> None:
-        p = self.problem
-        packed = pack_weights(weights, TRANSPOSED, p.groups, p.dtype, p.tf32)
-        epilogue = Epilogue(grad_x, grad if p.residual else None)
-        convolve(gated, packed, p.window.transposed(), epilogue, self.tile, p.tf32, flags)
-
-    def weight_partials(self, gated: Tensor, x: Tensor, flags: Tensor | None = None) -> Tensor:
-        p = self.problem
-        return weight_gradient_partials(
-            stage(x, p.tf32, flags), gated, p.window, p.groups, self.tile, p.tf32, flags
-        )
+            operands = (source, gated, p.window, p.groups)
+            partials = weight_gradient_partials(*operands, self.tile, p.tf32)
+        with together():
+            sum_partials(bias_partials, grad_biases)
+            sum_weight_partials(partials, grad_weights, p.groups)
+            if grad_x is not None:
+                epilogue = Epilogue(grad_x, grad if p.residual else None)
+                # Behind a gate, a weight that is not finite has spoilt every output's gradient.
+                careful = p.branches == 1 or p.stride != (1, 1) or p.dilation != (1, 1)
+                window = p.window.transposed()
+                convolve(gated, packed, window, epilogue, self.tile, p.tf32, careful=careful)
 
 
 def direct_candidates(problem: Problem) -> list[Direct]:

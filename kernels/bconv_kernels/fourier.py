@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from .entry import job
 from .launch import block_for, cdiv, launch
 
 # The longest period whose points fit one block of 64.
@@ -78,8 +78,9 @@ def plan_rows(width: int, taps: int, padding: int) -> RowPlan | None:
     return RowPlan(span, 0, Segments(total, step, padding, span), Segments(total, step, 0, step))
 
 
-@triton.jit(do_not_specialize=["period", "points", "lag", "input_span", "output_span"])
+@job("period", "points", "lag", "input_span", "output_span")
 def _fourier_tables_kernel(
+    program: tl.tensor,
     tables: tl.tensor,
     period: int,
     points: int,
@@ -91,7 +92,7 @@ def _fourier_tables_kernel(
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    index = program.to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     point = index % BLOCK_POINTS
     row = index // BLOCK_POINTS % ROWS
     table = index // (BLOCK_POINTS * ROWS)

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .entry import job
 from .indexing import (
     Size,
     View,
@@ -27,9 +28,7 @@ from .indexing import (
 )
 from .launch import cdiv, contiguous, launch, split_run
 from .precision import narrow
-from .problem import PerBranch, Problem, any_wanted
-from .reduction import sum_partials
-from .standby import any_flagged
+from .problem import PerBranch, Problem
 
 # The other two activations are numbered by the branches they take.
 IDENTITY = tl.constexpr(0)
@@ -95,30 +94,63 @@ def finish(
     live: tl.tensor,
     channels: int,
     ACTIVATION: tl.constexpr,
-) -> None:
-    """Store what the float32 sums u and v give. Only the gate reads v."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Store what the float32 sums u and v give, and return the branches and the output.
+
+    Only the gate reads v.
+    """
     if outputs.bias_u is not None:
-        u += tl.load(outputs.bias_u + c, c < channels).to(tl.float32)
+        u += tl.load(outputs.bias_u + c, c < channels, other=0).to(tl.float32)
     if outputs.bias_v is not None:
-        v += tl.load(outputs.bias_v + c, c < channels).to(tl.float32)
+        v += tl.load(outputs.bias_v + c, c < channels, other=0).to(tl.float32)
     if outputs.branches is not None:
         saved = address(outputs.branches, n, c, h, w)
         tl.store(saved, narrow(u, saved.dtype.element_ty, False), live)
         if ACTIVATION == GATE:
             saved += channels * outputs.branches.channel
             tl.store(saved, narrow(v, saved.dtype.element_ty, False), live)
+    y = u
     if ACTIVATION == GATE:
-        u *= v
+        y = u * v
     elif ACTIVATION == RELU:
-        u = tl.where(u < 0, 0.0, u)
+        y = tl.where(u < 0, 0.0, u)
     if outputs.addend is not None:
-        u += tl.load(address(outputs.addend, n, c, h, w), live).to(tl.float32)
+        y += tl.load(address(outputs.addend, n, c, h, w), live, other=0).to(tl.float32)
     out = address(outputs.out, n, c, h, w)
-    tl.store(out, narrow(u, out.dtype.element_ty, False), live)
+    tl.store(out, narrow(y, out.dtype.element_ty, False), live)
+    return u, v, y
 
 
-@triton.jit(do_not_specialize=["pixels"])
+@triton.jit
+def finish_tile(
+    outputs: Outputs,
+    sums: tl.tensor,
+    place: tl.tuple,
+    block: tl.tensor,
+    group: tl.tensor,
+    groups: int,
+    COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Finish sums [pixels, a block of a group's columns], in which the branches alternate."""
+    n, h, w, live = place
+    if ACTIVATION == GATE:
+        u, v = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
+    else:
+        u, v = sums, sums
+    GROUP: tl.constexpr = COLUMNS // 2 if ACTIVATION == GATE else COLUMNS
+    c = block_indices(block, GROUP, u.shape[1])[0][:, None]
+    finish(
+        *(outputs, tl.trans(u), tl.trans(v)),
+        *(n[None, :], group * GROUP + c, h[None, :], w[None, :], live[None, :] & (c < GROUP)),
+        groups * GROUP,
+        ACTIVATION,
+    )
+
+
+@job("pixels")
 def _gate_kernel(
+    program: tl.tensor,
     sums: View,
     outputs: Outputs,
     pixels: tl.tensor,
@@ -130,7 +162,7 @@ def _gate_kernel(
     BLOCK_P: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    c, block = block_indices(tl.program_id(0).to(INDEX), CHANNELS, BLOCK_C)
+    c, block = block_indices(program.to(INDEX), CHANNELS, BLOCK_C)
     c = c[:, None]
     pixel = block * BLOCK_P + tl.arange(0, BLOCK_P)[None, :]
     n, h, w = unravel(pixel, size.height, size.width)
@@ -189,13 +221,13 @@ def load_gated(
     return gated
 
 
-@triton.jit(do_not_specialize=["pixels", "run"])
+@job("pixels", "run")
 def _gate_gradient_kernel(
+    program: tl.tensor,
     grad: View,
     branches: View,
     gated: View,
     bias_partials: tl.tensor | None,
-    flags: tl.tensor | None,
     pixels: tl.tensor,
     run: tl.tensor,
     size: Size,
@@ -207,29 +239,23 @@ def _gate_gradient_kernel(
     BLOCK_P: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    channel, split = block_indices(tl.program_id(0).to(INDEX), CHANNELS, BLOCK_C)
+    channel, split = block_indices(program.to(INDEX), CHANNELS, BLOCK_C)
     c = channel[:, None]
     stacked_c = stacked_channel(c, CHANNELS, GROUP, ACTIVATION)
     DTYPE: tl.constexpr = gated.data.dtype.element_ty
     total_u = tl.full((BLOCK_C, BLOCK_P), 0, tl.float32)
     total_v = total_u
     end = tl.minimum(split * run + run, pixels)
-    if flags is not None and bias_partials is None:
-        end = tl.where(any_flagged(flags, pixels // size.height // size.width), end, 0)
     for start in range(split * run, end, BLOCK_P):
         pixel = start + tl.arange(0, BLOCK_P).to(INDEX)[None, :]
         n, h, w = unravel(pixel, size.height, size.width)
         live = (c < CHANNELS) & (pixel < pixels)
-        stored = live
-        if flags is not None:
-            stored &= tl.load(flags + n, pixel < pixels, other=0) != 0
-        loaded = stored if bias_partials is None else live
-        values = load_gated(grad, branches, n, c, h, w, loaded, CHANNELS, ACTIVATION)
+        values = load_gated(grad, branches, n, c, h, w, live, CHANNELS, ACTIVATION)
         target = address(gated, n, stacked_c, h, w)
-        tl.store(target, narrow(values[0], DTYPE, TF32), stored)
+        tl.store(target, narrow(values[0], DTYPE, TF32), live)
         total_u += values[0]
         if ACTIVATION == GATE:
-            tl.store(target + GROUP * gated.channel, narrow(values[1], DTYPE, TF32), stored)
+            tl.store(target + GROUP * gated.channel, narrow(values[1], DTYPE, TF32), live)
             total_v += values[1]
     if bias_partials is not None:
         partial = bias_partials + split * (ACTIVATION * CHANNELS) + channel
@@ -239,34 +265,24 @@ def _gate_gradient_kernel(
 
 
 def gate_gradient(
-    problem: Problem,
-    grad: Tensor,
-    branches: Tensor,
-    grad_biases: PerBranch,
-    flags: Tensor | None = None,
-) -> Tensor:
-    """Return the gradient of the sums, rounded for tl.dot, and write that of the biases.
-
-    With `flags`, only the flagged samples of the former are written.
-    """
+    problem: Problem, grad: Tensor, branches: Tensor, biased: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Return the sums' gradient, rounded for tl.dot, and if `biased` the biases' in partials."""
     channels, pixels = problem.out_channels, pixel_count(grad)
     gated = torch.empty_like(branches, dtype=problem.dtype, memory_format=torch.channels_last)
     block_c, block_p = elementwise_blocks(channels)
     # Without a sum to keep, more and shorter programs hide more latency.
     run, partials = block_p, None
-    if flags is not None or any_wanted(grad_biases):
+    if biased:
         run = split_run(pixels, block_p, cdiv(channels, block_c), least_steps=1)
-    if any_wanted(grad_biases):
         partials = grad.new_empty(cdiv(pixels, run), branches.shape[1], dtype=torch.float32)
     launch(
         _gate_gradient_kernel,
         cdiv(channels, block_c) * cdiv(pixels, run),
-        idle_tensors=None if flags is None else [flags] if partials is None else [grad, branches],
         grad=view(grad),
         branches=view(branches),
         gated=view(gated),
         bias_partials=partials,
-        flags=flags,
         pixels=pixels,
         run=run,
         size=size_of(grad),
@@ -277,6 +293,4 @@ def gate_gradient(
         BLOCK_C=block_c,
         BLOCK_P=block_p,
     )
-    if partials is not None:
-        sum_partials([partials], grad_biases)
-    return gated
+    return gated, partials

@@ -10,8 +10,7 @@ branches: each patch is loaded once. Through a transposed window, the first prod
 input's gradient.
 
 Programs that read the same pixels have adjacent numbers, so they meet in the L2 cache. With
-`flags`, either kernel serves the flagged samples alone. With `planes`, the batch is that many
-problems, each with weights of its own.
+`planes`, the batch is that many problems, each with weights of its own.
 """
 
 from typing import NamedTuple
@@ -21,10 +20,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .gate import GATE, Epilogue, Outputs, finish
+from .entry import job
+from .fallback import sum_taps
+from .gate import IDENTITY, Epilogue, Outputs, finish_tile
 from .indexing import (
     Dense,
     Size,
+    View,
     Window,
     block_indices,
     dense,
@@ -32,10 +34,10 @@ from .indexing import (
     pixel_count,
     size_of,
     unravel,
+    view,
 )
 from .launch import Dots, block_for, cdiv, launch, split_run
 from .precision import INTERPRETED, dot, has_wgmma, on_tensor_cores, via_registers
-from .standby import any_flagged, keep_flagged, my_blocks, programs_for
 
 
 class Tile(NamedTuple):
@@ -65,15 +67,14 @@ def _step(source: Tensor, tf32: bool) -> int:
     return 128 // source.element_size() if on_tensor_cores(source.dtype, tf32) else 16
 
 
-@triton.jit(do_not_specialize=["pixels", "blocks"])
+@job("pixels")
 def _convolve_kernel(
+    program: tl.tensor,
     source: Dense,
     packed: tl.tensor,
     outputs: Outputs,
-    flags: tl.tensor | None,
+    careful: View | None,
     pixels: tl.tensor,
-    blocks: int,
-    planes: int,
     size: Size,
     WINDOW: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -86,39 +87,39 @@ def _convolve_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * CHANNELS
-    SUMS: tl.constexpr = 2 if ACTIVATION == GATE else 1
-    first, end, step = my_blocks(flags, pixels // size.height // size.width, blocks)
-    for turn in range(first, end, step):
-        program = tl.cast(turn, INDEX)
-        column, rest = block_indices(program, COLUMNS, BLOCK_COLUMNS)
-        group, block = rest % source.groups, rest // source.groups
-        plane = block // tl.cdiv(pixels, BLOCK_P)
-        pixel = (block - plane * tl.cdiv(pixels, BLOCK_P)) * BLOCK_P + tl.arange(0, BLOCK_P)
-        n, h, w = unravel(plane * pixels + pixel, size.height, size.width)
-        live, wanted = keep_flagged(flags, n, pixel < pixels)
-        if wanted:
-            weights = packed + ((plane * source.groups + group) * COLUMNS + column[None, :]) * DEPTH
-            sums = tl.full((BLOCK_P, BLOCK_COLUMNS), 0, tl.float32)
-            for start in range(0, DEPTH, BLOCK_K):
-                k = start + tl.arange(0, BLOCK_K).to(INDEX)
-                place = n[:, None], h[:, None], w[:, None], live[:, None], k[None, :]
-                patches = load_patches(source, group, *place, WINDOW, CHANNELS)
-                inside = (k < DEPTH)[:, None] & (column < COLUMNS)[None, :]
-                sums = dot(patches, tl.load(weights + k[:, None], inside, other=0), sums, TF32)
-
-            if ACTIVATION == GATE:
-                u, v = tl.split(tl.reshape(sums, (BLOCK_P, BLOCK_COLUMNS // 2, 2)))
-            else:
-                u, v = sums, sums
-            GROUP: tl.constexpr = COLUMNS // SUMS
-            c = block_indices(program, GROUP, BLOCK_COLUMNS // SUMS)[0][:, None]
-            stored = live[None, :] & (c < GROUP)
-            finish(
-                *(outputs, tl.trans(u), tl.trans(v)),
-                *(n[None, :], group * GROUP + c, h[None, :], w[None, :], stored),
-                source.groups * GROUP,
-                ACTIVATION,
+    program = program.to(INDEX)
+    column, rest = block_indices(program, COLUMNS, BLOCK_COLUMNS)
+    group, block = rest % source.groups, rest // source.groups
+    plane = block // tl.cdiv(pixels, BLOCK_P)
+    pixel = (block - plane * tl.cdiv(pixels, BLOCK_P)) * BLOCK_P + tl.arange(0, BLOCK_P)
+    n, h, w = unravel(plane * pixels + pixel, size.height, size.width)
+    live = pixel < pixels
+    weights = packed + ((plane * source.groups + group) * COLUMNS + column[None, :]) * DEPTH
+    sums = tl.full((BLOCK_P, BLOCK_COLUMNS), 0, tl.float32)
+    for start in range(0, DEPTH, BLOCK_K):
+        k = start + tl.arange(0, BLOCK_K).to(INDEX)
+        place = n[:, None], h[:, None], w[:, None], live[:, None], k[None, :]
+        patches = load_patches(source, group, *place, WINDOW, CHANNELS)
+        inside = (k < DEPTH)[:, None] & (column < COLUMNS)[None, :]
+        sums = dot(patches, tl.load(weights + k[:, None], inside, other=0), sums, TF32)
+    if careful is not None:  # noqa: SIM102 (this one is decided in compiling)
+        if tl.max((live[:, None] & (sums != sums)).to(tl.int32)) != 0:
+            sums = sum_taps(
+                careful,
+                None,
+                source,
+                weights,
+                column < COLUMNS,
+                (n, h, w, live),
+                group,
+                WINDOW,
+                CHANNELS=None,
+                GROUP=CHANNELS,
+                GATING=IDENTITY,
+                TF32=TF32,
+                BLOCK_C=16,
             )
+    finish_tile(outputs, sums, (n, h, w, live), program, group, source.groups, COLUMNS, ACTIVATION)
 
 
 def convolve(
@@ -128,10 +129,13 @@ def convolve(
     epilogue: Epilogue,
     tile: Tile,
     tf32: bool,
-    flags: Tensor | None = None,
     planes: int = 1,
+    careful: bool = False,
 ) -> None:
-    """Convolve a staged source with packed weights [planes·groups, columns, depth]."""
+    """Convolve a staged source with packed weights [planes·groups, columns, depth].
+
+    If `careful`, a tile with a NaN is summed again without the taps that read outside the source.
+    """
     groups, (columns, depth) = len(packed) // planes, packed.shape[1:]
     pixels = pixel_count(epilogue.out) // planes
     block_columns = _fit(columns, 16, tile.columns)
@@ -140,16 +144,13 @@ def convolve(
     steps = blocks * cdiv(depth, block_k)
     launch(
         _convolve_kernel,
-        programs_for(blocks, flags),
+        blocks,
         dots=Dots(steps, tile.rows, block_k, block_columns, source.dtype, tf32),
-        idle_tensors=None if flags is None else [flags],
         source=dense(source, groups),
         packed=packed,
         outputs=epilogue.outputs(),
-        flags=flags,
+        careful=view(source) if careful else None,
         pixels=pixels,
-        blocks=blocks,
-        planes=planes,
         size=size_of(epilogue.out),
         WINDOW=window,
         CHANNELS=source.shape[1] // groups,
@@ -165,41 +166,11 @@ def convolve(
     )
 
 
-@triton.jit
-def _add_pixels(
-    sums: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
-    source: Dense,
-    gated: Dense,
-    group: tl.tensor,
-    k: tl.tensor,
-    column: tl.tensor,
-    WINDOW: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    TF32: tl.constexpr,
-    BLOCK_P: tl.constexpr,
-) -> tl.tensor:
-    TRANSPOSES: tl.constexpr = TF32 and (INTERPRETED or has_wgmma())
-    for start in tl.range(first, last, BLOCK_P, num_stages=1 if TRANSPOSES else None):
-        pixel = start + tl.arange(0, BLOCK_P).to(k.dtype)[:, None]
-        n, h, w = unravel(pixel, gated.height, gated.width)
-        live = pixel < last
-        patches = load_patches(source, group, n, h, w, live, k[None, :], WINDOW, CHANNELS)
-        offset = (pixel * gated.groups + group) * COLUMNS + column[None, :]
-        gradient = tl.load(gated.data + offset, live & (column < COLUMNS)[None, :], other=0)
-        left = tl.trans(via_registers(patches, TRANSPOSES))
-        sums = dot(left, via_registers(gradient, TRANSPOSES), sums, TF32)
-    return sums
-
-
 @triton.jit(do_not_specialize=["pixels", "run"])
 def _weight_gradient_kernel(
     source: Dense,
     gated: Dense,
     partials: tl.tensor,
-    flags: tl.tensor | None,
     pixels: tl.tensor,
     run: tl.tensor,
     planes: int,
@@ -218,19 +189,18 @@ def _weight_gradient_kernel(
     top = matrix // source.groups % planes * pixels
     first = top + matrix // source.groups // planes * run
     last = tl.minimum(first + run, top + pixels)
-    operands = (source, gated, matrix % source.groups, k, column)
+    group = matrix % source.groups
     sums = tl.full((BLOCK_K, BLOCK_COLUMNS), 0, tl.float32)
-    if flags is None:
-        sums = _add_pixels(sums, first, last, *operands, WINDOW, CHANNELS, COLUMNS, TF32, BLOCK_P)
-    elif any_flagged(flags, pixels // gated.height // gated.width):
-        area = gated.height * gated.width
-        for n in range(first // area, (last - 1) // area + 1):
-            if tl.load(flags + n) != 0:
-                start = tl.maximum(first, n * area)
-                stop = tl.minimum(last, n * area + area)
-                sums = _add_pixels(
-                    sums, start, stop, *operands, WINDOW, CHANNELS, COLUMNS, TF32, BLOCK_P
-                )
+    TRANSPOSES: tl.constexpr = TF32 and (INTERPRETED or has_wgmma())
+    for start in tl.range(first, last, BLOCK_P, num_stages=1 if TRANSPOSES else None):
+        pixel = start + tl.arange(0, BLOCK_P).to(INDEX)[:, None]
+        n, h, w = unravel(pixel, gated.height, gated.width)
+        live = pixel < last
+        patches = load_patches(source, group, n, h, w, live, k[None, :], WINDOW, CHANNELS)
+        place = (pixel * gated.groups + group) * COLUMNS + column[None, :]
+        gradient = tl.load(gated.data + place, live & (column < COLUMNS)[None, :], other=0)
+        left = tl.trans(via_registers(patches, TRANSPOSES))
+        sums = dot(left, via_registers(gradient, TRANSPOSES), sums, TF32)
     offset = (matrix * COLUMNS + column[None, :]) * DEPTH + k[:, None]
     tl.store(partials + offset, sums, (k < DEPTH)[:, None] & (column < COLUMNS)[None, :])
 
@@ -242,7 +212,6 @@ def weight_gradient_partials(
     groups: int,
     tile: Tile,
     tf32: bool,
-    flags: Tensor | None = None,
     planes: int = 1,
 ) -> Tensor:
     """Return float32 [splits, planes·groups, columns, depth]."""
@@ -261,11 +230,9 @@ def weight_gradient_partials(
         _weight_gradient_kernel,
         splits * blocks,
         dots=Dots(steps, block_k, block_p, block_columns, source.dtype, tf32),
-        idle_tensors=None if flags is None else [flags, partials],
         source=dense(source, groups),
         gated=dense(gated, groups),
         partials=partials,
-        flags=flags,
         pixels=pixels,
         run=run,
         planes=planes,

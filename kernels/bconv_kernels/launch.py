@@ -1,5 +1,6 @@
 """The one way in which kernels are started, and a recorder that lists them instead."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from .entry import entry_kernel, is_job, name_of
+
 # Four for each multiprocessor of an H100. It is not read from the device, since it sets the
 # order of split sums.
 PROGRAMS_TO_FILL_GPU = 528
@@ -18,7 +21,7 @@ INT32_ELEMENTS = 2**31 - 2**24
 
 
 class Dots(NamedTuple):
-    """A launch's matrix products: `number` of [rows, depth]·[depth, columns], padding included."""
+    """A job's matrix products: `number` of [rows, depth]·[depth, columns], padding included."""
 
     number: int
     rows: int
@@ -33,36 +36,79 @@ class Dots(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Launch:
-    """A recorded launch. `kernel` is None for a call to one of torch's own operations."""
+class Job:
+    """One kernel's work. `kernel` is None for a call to one of torch's own operations."""
 
-    name: str
     kernel: Any
     programs: int
     arguments: dict[str, Any]
+    # For Triton's compiler.
+    options: dict[str, Any]
     dots: Dots | None
-    # Serves flagged samples only, so that on ordinary data its programs exit at once.
-    standby: bool
-    # What it reads or writes on ordinary data.
-    tensors: list[Tensor]
+    # Of a fallback, whose programs exit at once on ordinary data: what it touches then.
+    idle_tensors: list[Tensor] | None = None
 
     @property
-    def named_tensors(self) -> list[Tensor]:
+    def name(self) -> str:
+        return "torch" if self.kernel is None else name_of(self.kernel)
+
+    @property
+    def tensors(self) -> list[Tensor]:
         return _tensors(self.arguments.values())
 
 
-_recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
+class Launch:
+    """Jobs that start at once, as one kernel. The main one comes last, and gives its name."""
+
+    def __init__(self, *jobs: Job) -> None:
+        self.jobs, self.name = jobs, jobs[-1].name
+        *ends, self.programs = itertools.accumulate(job.programs for job in jobs)
+        self.kernel, self.arguments = jobs[0].kernel, jobs[0].arguments
+        if is_job(self.kernel):
+            self.kernel = entry_kernel(*(job.kernel for job in jobs))
+            self.arguments = {f"end_{i}": end for i, end in enumerate(ends)}
+            for i, job in enumerate(jobs):
+                self.arguments |= {f"{name}_{i}": value for name, value in job.arguments.items()}
+        self.options = {name: value for job in jobs for name, value in job.options.items()}
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return _tensors(self.arguments.values())
+
+
+recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
+_waiting: ContextVar[list[Job] | None] = ContextVar("waiting", default=None)
 
 
 @contextmanager
 def record() -> Iterator[list[Launch]]:
     """List the launches made inside the block. Those on meta tensors are not run."""
     launches: list[Launch] = []
-    token = _recording.set(launches)
+    token = recording.set(launches)
     try:
         yield launches
     finally:
-        _recording.reset(token)
+        recording.reset(token)
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Start the block's jobs in one launch at its end. None may read what another writes.
+
+    Their programs start in the jobs' order, and all take the registers and shared memory of the
+    most demanding. An inner block joins the outer one. Calls to torch do not wait.
+    """
+    if _waiting.get() is not None:
+        yield
+        return
+    jobs: list[Job] = []
+    token = _waiting.set(jobs)
+    try:
+        yield
+    finally:
+        _waiting.reset(token)
+    if jobs:
+        _start(Launch(*jobs))
 
 
 def launch(
@@ -75,23 +121,31 @@ def launch(
 ) -> None:
     """Run `kernel` on a one-dimensional grid: only that axis may exceed 65,535.
 
-    Every kernel takes INDEX, the integer type of its offsets. A standby launch names in
-    `idle_tensors` what it touches when no sample is flagged.
+    Every kernel takes INDEX, the integer type of its offsets. A fallback names in `idle_tensors`
+    what it touches when nothing is flagged.
 
     Triton cuts an argument annotated `int` to 32 bits, silently. Counts that grow with a tensor are
     annotated `tl.tensor`, which takes the width of their value.
     """
     tensors = _tensors(arguments.values())
     arguments["INDEX"] = tl.int64 if any(map(_needs_int64, tensors)) else tl.int32
+    options = {name: arguments.pop(name) for name in [*arguments] if name not in kernel.arg_names}
     # Triton is changing its default.
-    arguments.setdefault("enable_fp_fusion", True)
-    name = kernel.fn.__name__.strip("_").removesuffix("_kernel")
-    standby, touched = idle_tensors is not None, idle_tensors or tensors
-    note_launches([Launch(name, kernel, programs, arguments, dots, standby, touched)])
-    if not tensors[0].is_meta:
+    options.setdefault("enable_fp_fusion", True)
+    job = Job(kernel, programs, arguments, options, dots, idle_tensors)
+    if is_job(kernel) and (waiting := _waiting.get()) is not None:
+        waiting.append(job)
+    else:
+        _start(Launch(job))
+
+
+def _start(launch: Launch) -> None:
+    _note(launch)
+    tensor = launch.tensors[0]
+    if not tensor.is_meta:
         # Triton launches on the current device, whichever the tensors are on.
-        with torch.cuda.device(tensors[0].get_device()):
-            kernel[(programs,)](**arguments)
+        with torch.cuda.device(tensor.get_device()):
+            launch.kernel[(launch.programs,)](**launch.arguments, **launch.options)
 
 
 def call_torch(
@@ -99,7 +153,7 @@ def call_torch(
 ) -> None:
     """Put `function(*inputs)` in `out`, on record as one launch. A replay avoids the copy."""
     arguments = {"function": function, "inputs": inputs, "out": out}
-    note_launches([Launch("torch", None, 0, arguments, dots, False, [*inputs, out])])
+    _note(Launch(Job(None, 0, arguments, {}, dots)))
     if not out.is_meta:
         with torch.no_grad():
             out.copy_(without_autocast(function, inputs))
@@ -121,9 +175,9 @@ def contiguous(tensor: Tensor) -> Tensor:
     return out
 
 
-def note_launches(launches: Iterable[Launch]) -> None:
-    if (recording := _recording.get()) is not None:
-        recording += launches
+def _note(launch: Launch) -> None:
+    if (launches := recording.get()) is not None:
+        launches.append(launch)
 
 
 def cdiv(dividend: int, divisor: int) -> int:

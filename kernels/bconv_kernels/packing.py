@@ -9,10 +9,10 @@ import math
 from collections.abc import Sequence
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from .entry import job
 from .indexing import (
     Size,
     View,
@@ -26,8 +26,8 @@ from .indexing import (
     view,
 )
 from .launch import block_for, cdiv, launch
+from .noise import LEAST_WEIGHT_ENERGY, WEIGHTS_GAIN, energy
 from .precision import narrow
-from .standby import keep_flagged, my_blocks, programs_for
 
 # Orders of the axes g(roup), b(ranch), o(ut channel), i(n channel), h and w: group, columns, depth.
 # A tensor core leaves two adjacent columns in one thread, so interleaved branches gate for free.
@@ -36,8 +36,9 @@ STACKED = "g bo hwi"
 TRANSPOSED = "g i hwbo"
 
 
-@triton.jit
+@job()
 def _pack_weights_kernel(
+    program: tl.tensor,
     weights: tl.tuple,
     strides: tl.tuple,
     packed: tl.tensor,
@@ -54,9 +55,10 @@ def _pack_weights_kernel(
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    index = program.to(INDEX) * BLOCK + tl.arange(0, BLOCK)[None, :]
     point = tl.arange(0, BLOCK_POINTS).to(INDEX)[:, None]
     value = tl.full((BLOCK_POINTS, BLOCK), 0, tl.float32)
+    energies = tl.full((1, BLOCK), 0, tl.float32)
     for branch in tl.static_range(len(weights)):
         source = weights[branch] + strided_offset(index, sizes, strides[branch])
         live = (index < count) & (index // branch_step % len(weights) == branch)
@@ -67,9 +69,14 @@ def _pack_weights_kernel(
                 value += weight
             else:
                 value += weight * tl.load(basis + tap * BLOCK_POINTS + point)
+                energies += energy(weight, LEAST_WEIGHT_ENERGY)
             source += tap_strides[branch]
-    value = narrow(value, packed.dtype.element_ty, TF32)
-    tl.store(packed + point * count + index, value, (point < points) & (index < count))
+    DTYPE: tl.constexpr = packed.dtype.element_ty
+    stored = (point < points) & (index < count)
+    tl.store(packed + point * count + index, narrow(value, DTYPE, TF32), stored)
+    if basis is not None:
+        last = packed + tl.cast(points, INDEX) * count
+        tl.store(last + index, narrow(energies * WEIGHTS_GAIN, DTYPE, TF32), index < count)
 
 
 def pack_weights(
@@ -82,10 +89,10 @@ def pack_weights(
     points: int = 1,
     zeros: int = 0,
 ) -> Tensor:
-    """Return [points·groups, columns, depth] with the axes in `order`.
+    """Return [planes·groups, columns, depth] with the axes in `order`.
 
-    With a `basis` [taps, a power of two], each row of taps is replaced by its values at `points`.
-    The last axis is lengthened by `zeros`.
+    With a `basis` [taps, a power of two], each row of taps is replaced by its values at `points`,
+    a plane for each, and by its energy, in one more plane. The last axis is lengthened by `zeros`.
     """
     out_channels, in_channels, height, width = weights[0].shape
     taps = 1 if basis is None else width
@@ -101,7 +108,8 @@ def pack_weights(
         return tuple(stride[axis] for axis in axes)
 
     _, columns, depth = (math.prod(size[axis] for axis in part) for part in order.split())
-    packed = weights[0].new_empty(points * groups, columns, depth, dtype=dtype)
+    planes = 1 if basis is None else points + 1
+    packed = weights[0].new_empty(planes * groups, columns, depth, dtype=dtype)
     count, block_points = math.prod(sizes), 1 if basis is None else basis.shape[1]
     block = block_for(4096 // block_points, largest=1024)
     launch(
@@ -125,13 +133,12 @@ def pack_weights(
     return packed
 
 
-@triton.jit(do_not_specialize=["pixels", "blocks"])
+@job("pixels")
 def _stage_kernel(
+    program: tl.tensor,
     source: View,
     staged: View,
-    flags: tl.tensor | None,
     pixels: tl.tensor,
-    blocks: int,
     size: Size,
     CHANNELS: tl.constexpr,
     TF32: tl.constexpr,
@@ -139,35 +146,27 @@ def _stage_kernel(
     BLOCK_P: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    first, end, step = my_blocks(flags, pixels // size.height // size.width, blocks)
-    for program in range(first, end, step):
-        c, block = block_indices(tl.cast(program, INDEX), CHANNELS, BLOCK_C)
-        c = c[:, None]
-        pixel = block * BLOCK_P + tl.arange(0, BLOCK_P)[None, :]
-        n, h, w = unravel(pixel, size.height, size.width)
-        live, wanted = keep_flagged(flags, n, pixel < pixels)
-        if wanted:
-            inside = live & (c < CHANNELS)
-            value = tl.load(address(source, n, c, h, w), inside)
-            tl.store(address(staged, n, c, h, w), narrow(value, value.dtype, TF32), inside)
+    c, block = block_indices(program.to(INDEX), CHANNELS, BLOCK_C)
+    c = c[:, None]
+    pixel = block * BLOCK_P + tl.arange(0, BLOCK_P)[None, :]
+    n, h, w = unravel(pixel, size.height, size.width)
+    inside = (pixel < pixels) & (c < CHANNELS)
+    value = tl.load(address(source, n, c, h, w), inside)
+    tl.store(address(staged, n, c, h, w), narrow(value, value.dtype, TF32), inside)
 
 
-def stage(x: Tensor, tf32: bool, flags: Tensor | None = None) -> Tensor:
-    """Return x, or its flagged samples, channels-last and rounded for tl.dot."""
+def stage(x: Tensor, tf32: bool) -> Tensor:
+    """Return x, channels-last and rounded for tl.dot."""
     if not tf32 and x.is_contiguous(memory_format=torch.channels_last):
         return x
     staged = torch.empty_like(x, memory_format=torch.channels_last)
     block_c, block_p = elementwise_blocks(x.shape[1], elements=4096)
-    blocks = cdiv(x.shape[1], block_c) * cdiv(pixel_count(x), block_p)
     launch(
         _stage_kernel,
-        programs_for(blocks, flags),
-        idle_tensors=None if flags is None else [flags],
+        cdiv(x.shape[1], block_c) * cdiv(pixel_count(x), block_p),
         source=view(x),
         staged=view(staged),
-        flags=flags,
         pixels=pixel_count(x),
-        blocks=blocks,
         size=size_of(x),
         CHANNELS=x.shape[1],
         TF32=tf32,

@@ -5,25 +5,53 @@ summed as (row, column, channel) lands in torch's order. A program takes as many
 there are, up to 64, so that a few columns with many splits do not become one long serial loop.
 """
 
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .indexing import strided_offset
-from .launch import cdiv, launch
+from .entry import job
+from .indexing import block_indices, strided_offset
+from .launch import block_for, cdiv, launch, split_run
 from .precision import narrow
 from .problem import PerBranch
 
 
-@triton.jit(do_not_specialize=["splits", "later_splits"])
+class Corrections(NamedTuple):
+    """Partials [splits, groups, columns, depth] that hold where `flags` [groups, depth] is set."""
+
+    partials: Any
+    flags: Any
+
+
+@triton.jit
+def _total(
+    partials: tl.tensor,
+    splits: tl.tensor,
+    count: tl.tensor,
+    index: tl.tensor,
+    wanted: tl.tensor,
+    BLOCK_S: tl.constexpr,
+) -> tl.tensor:
+    total = tl.full((BLOCK_S, index.shape[0]), 0, tl.float32)
+    for start in range(0, splits, BLOCK_S):
+        split = start + tl.arange(0, BLOCK_S).to(index.dtype)[:, None]
+        live = (split < splits) & wanted[None, :]
+        total += tl.load(partials + split * count + index[None, :], live, other=0)
+    return tl.sum(total, 0)
+
+
+@job("splits", "corrected_splits")
 def _sum_partials_kernel(
-    partials: tl.tuple,
+    program: tl.tensor,
+    partials: tl.tensor,
+    corrections: Corrections | None,
     out_u: tl.tensor | None,
     out_v: tl.tensor | None,
     splits: int,
-    later_splits: int,
+    corrected_splits: int,
+    depth: int,
     count: tl.tensor,
     branch_step: tl.tensor,
     sizes: tl.tuple,
@@ -34,15 +62,14 @@ def _sum_partials_kernel(
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.full((BLOCK_S, BLOCK), 0, tl.float32)
-    for part in tl.static_range(len(partials)):
-        length = splits if part == 0 else later_splits
-        for start in range(0, length, BLOCK_S):
-            split = start + tl.arange(0, BLOCK_S).to(INDEX)[:, None]
-            live = (split < length) & (index < count)[None, :]
-            total += tl.load(partials[part] + split * count + index[None, :], live, other=0)
-    value = tl.sum(total, 0)
+    index = program.to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    value = _total(partials, splits, count, index, index < count, BLOCK_S)
+    if corrections is not None:
+        place = index // (branch_step * BRANCHES) * depth + index % depth
+        flagged = tl.load(corrections.flags + place, index < count, other=0) != 0
+        if tl.max(flagged.to(tl.int32)) != 0:
+            better = _total(corrections.partials, corrected_splits, count, index, flagged, BLOCK_S)
+            value = tl.where(flagged, better, value)
     branch = tl.where(index < count, index // branch_step % BRANCHES, -1)
     if out_u is not None:
         target = out_u + strided_offset(index, sizes, strides_u)
@@ -52,9 +79,17 @@ def _sum_partials_kernel(
         tl.store(target, narrow(value, out_v.dtype.element_ty, False), branch == 1)
 
 
-def sum_partials(partials: Sequence[Tensor], outs: PerBranch, groups: int = 1) -> None:
-    """Sum one or two tensors [splits, group, branch, ...] into `outs`, in row-major order."""
-    first = next(out for out in outs if out is not None)
+def sum_partials(
+    partials: Tensor | None,
+    outs: PerBranch,
+    groups: int = 1,
+    corrections: Corrections | None = None,
+) -> None:
+    """Sum [splits, group, branch, ...] into the `outs` that are wanted, in row-major order."""
+    wanted = [out for out in outs if out is not None]
+    if partials is None or not wanted:
+        return
+    first = wanted[0]
     out_u, out_v = (*outs, None)[:2]
     count = first.numel() * len(outs)
 
@@ -62,16 +97,19 @@ def sum_partials(partials: Sequence[Tensor], outs: PerBranch, groups: int = 1) -
         group, *others = (first if out is None else out).unflatten(0, (groups, -1)).stride()
         return group, 0, *others
 
-    block_s = min(block for block in (4, 16, 64) if block >= min(len(partials[-1]), 64))
+    block_s = min(block for block in (4, 16, 64) if block >= min(len(partials), 64))
     block = 2048 // block_s
     launch(
         _sum_partials_kernel,
         cdiv(count, block),
-        partials=tuple(partials),
+        idle_tensors=None if corrections is None else [partials, corrections.flags, *wanted],
+        partials=partials,
+        corrections=corrections,
         out_u=out_u,
         out_v=out_v,
-        splits=len(partials[0]),
-        later_splits=len(partials[-1]),
+        splits=len(partials),
+        corrected_splits=0 if corrections is None else len(corrections.partials),
+        depth=first[0].numel(),
         count=count,
         branch_step=first.numel() // groups,
         sizes=(groups, len(outs), len(first) // groups, *first.shape[1:]),
@@ -83,6 +121,48 @@ def sum_partials(partials: Sequence[Tensor], outs: PerBranch, groups: int = 1) -
     )
 
 
-def sum_weight_partials(partials: Sequence[Tensor], outs: PerBranch, groups: int) -> None:
+def sum_weight_partials(
+    partials: Tensor | None, outs: PerBranch, groups: int, corrections: Corrections | None = None
+) -> None:
     """Sum [splits, group, branch, out, row, column, in] into weights of torch's shape."""
-    sum_partials(partials, [None if o is None else o.permute(0, 2, 3, 1) for o in outs], groups)
+    permuted = [None if out is None else out.permute(0, 2, 3, 1) for out in outs]
+    sum_partials(partials, permuted, groups, corrections)
+
+
+@job("splits", "run")
+def _sum_runs_kernel(
+    program: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    run: tl.tensor,
+    COUNT: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    index, number = block_indices(program.to(INDEX), COUNT, BLOCK)
+    mine, length = partials + number * run * COUNT, tl.minimum(run, splits - number * run)
+    total = _total(mine, length, COUNT, index, index < COUNT, BLOCK_S)
+    tl.store(out + number * COUNT + index, total, index < COUNT)
+
+
+def sum_runs(partials: Tensor) -> Tensor:
+    """Shorten [splits, count] to a few hundred splits, with the whole GPU."""
+    splits, count = partials.shape
+    block = block_for(count, largest=64)
+    block_s, blocks = 2048 // block, cdiv(count, block)
+    run = split_run(splits, block_s, blocks, least_steps=1)
+    out = partials.new_empty(cdiv(splits, run), count)
+    launch(
+        _sum_runs_kernel,
+        len(out) * blocks,
+        partials=partials,
+        out=out,
+        splits=splits,
+        run=run,
+        COUNT=count,
+        BLOCK_S=block_s,
+        BLOCK=block,
+    )
+    return out

@@ -17,7 +17,7 @@ import triton
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .launch import Launch, note_launches, record, without_autocast
+from .launch import Launch, record, recording, without_autocast
 from .precision import INTERPRETED
 
 # Triton compiles another kernel for a pointer that is not a multiple of it.
@@ -69,7 +69,8 @@ class Replay:
         self._replaying = threading.Lock()
 
     def __call__(self, arguments: Sequence[Any]) -> None:
-        note_launches(self.launches)
+        if (listed := recording.get()) is not None:
+            listed += self.launches
         with self._replaying, torch.cuda.device(self._gpu):
             self._steps = self._steps or self._plan()
             try:
@@ -88,12 +89,12 @@ class Replay:
         last_use = {
             self._part(tensor).block: launch
             for launch in self.launches
-            for tensor in launch.named_tensors
+            for tensor in launch.tensors
         }
         last_use = {block: launch for block, launch in last_use.items() if block not in alive}
         steps: list[Callable[[], None]] = []
         for launch in self.launches:
-            blocks = dict.fromkeys(self._part(tensor).block for tensor in launch.named_tensors)
+            blocks = dict.fromkeys(self._part(tensor).block for tensor in launch.tensors)
             arguments = tree_map_only(Tensor, self._part, launch.arguments)
             if launch.kernel is None:
                 steps.append(functools.partial(_call_torch, **arguments))
@@ -134,7 +135,7 @@ def _compile_on_threads(replays: Iterable[Replay]) -> None:
 
 
 def _compile(launch: Launch) -> Any:
-    return launch.kernel.warmup(**launch.arguments, grid=(launch.programs,))
+    return launch.kernel.warmup(**launch.arguments, **launch.options, grid=(launch.programs,))
 
 
 def _kernel_step(launch: Launch, arguments: dict[str, Any], gpu: int) -> Callable[[], None]:

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .entry import job
 from .indexing import Dense, Window, dense
 from .launch import PROGRAMS_TO_FILL_GPU, Dots, block_for, cdiv, launch
 from .precision import INTERPRETED, dot, has_wgmma, narrow, via_registers
@@ -68,8 +69,9 @@ def _store_row(top: tl.tensor, pitch: int, h: int, sums: tl.tensor, live: tl.ten
         tl.store(top + h * pitch, narrow(sums, top.dtype.element_ty, False), live)
 
 
-@triton.jit(do_not_specialize=["lines"])
+@job("lines")
 def _slide_kernel(
+    program: tl.tensor,
     source: Dense,
     packed: tl.tensor,
     out: Dense,
@@ -89,7 +91,7 @@ def _slide_kernel(
     # Input row r completes output row r − LAG.
     LAG: tl.constexpr = -WINDOW.padding_h if TRANSPOSED else TAPS - 1 - WINDOW.padding_h
     BLOCKS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
-    program = tl.program_id(0).to(INDEX)
+    program = program.to(INDEX)
     first_column = program % BLOCKS * BLOCK_COLUMNS
     group = program // BLOCKS % source.groups
     block, per_plane = program // BLOCKS // source.groups, tl.cdiv(lines, BLOCK_LINES)

@@ -5,26 +5,28 @@ point, which the direct kernels compute. Transforming the columns as well would 
 arithmetic, but the path is already bound by memory traffic, and one transform is a plain streaming
 product where two need a transposition through shared memory between them.
 
-Samples that `outliers` flags are served afterwards by the direct algorithm.
+What `noise` finds too inexact, `fallback` computes again. The small jobs share the large ones'
+launches, so one chunk of samples takes 5 launches forward and 7 backward.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .direct import Direct
+from .fallback import recompute_rows, recompute_taps
 from .fourier import RowPlan, Segments, Tables, fourier_tables, plan_rows
 from .gate import Epilogue, gate_gradient
 from .gemm import LARGE, MEDIUM, Tile, convolve, weight_gradient_partials
 from .indexing import Window
-from .launch import cdiv
-from .outliers import Analysis, flag_outliers
-from .packing import STACKED, TRANSPOSED, pack_weights
+from .launch import cdiv, together
+from .noise import Limits, flag_taps, limits_for, sparse_filters
+from .packing import INTERLEAVED, STACKED, TRANSPOSED, pack_weights
 from .precision import on_tensor_cores
 from .problem import PerBranch, Problem, any_wanted
-from .reduction import sum_weight_partials
+from .reduction import sum_partials, sum_runs, sum_weight_partials
 from .sliding import BLOCK_LINES, can_slide, slide, slide_gradient_partials
 from .transforms import analyse, new_spectrum, synthesise, synthesise_taps
 
@@ -32,6 +34,13 @@ FEWEST_TAPS = 5
 # The spectra of one chunk of samples. Chunks that fit the L2 cache would take the GPU less time
 # than their launches take Python.
 WORKSPACE_BYTES = 3 * 2**29
+
+
+class _Filters(NamedTuple):
+    """What one direction of the convolution needs of the weights."""
+
+    spectrum: Tensor
+    sparse: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -55,16 +64,19 @@ class Spectral:
         branches: Tensor | None,
     ) -> None:
         p, plan = self.problem, self.plan
-        tables = fourier_tables(plan, x.device)
-        packed = self._pack(weights, STACKED, tables)
-        flags = x.new_empty(len(x), dtype=torch.uint8)
-        for chunk in self._chunks():
+        with together():
+            tables = fourier_tables(plan, x.device)
+            packed = pack_weights(weights, INTERLEAVED, p.groups, p.dtype, p.tf32)
+        for number, chunk in enumerate(self._chunks()):
+            with together():
+                if number == 0:
+                    filters = self._filters(weights, STACKED, tables, packed)
+                inputs = self._analyse(x[chunk], None, tables.inputs, plan.inputs, energies=True)
             saved = None if branches is None else branches[chunk]
             epilogue = Epilogue(out[chunk], x[chunk] if p.residual else None, biases, saved)
-            inputs = self._analyse(x[chunk], None, tables.inputs, plan.inputs)
-            flag_outliers(flags[chunk], inputs, None, blanks=p.branches == 1)
-            self._finish(inputs, packed, self._window, tables.outputs, plan.outputs, epilogue)
-        self._standby.forward(x, weights, biases, out, branches, flags)
+            product = self._multiply(inputs, filters, self._window, plan.outputs, epilogue.out)
+            flags = self._synthesise(product, filters, tables.outputs, plan.outputs, epilogue)
+            recompute_rows(x[chunk], None, packed, p.window, epilogue, flags, plan.outputs, p.tf32)
 
     def backward(
         self,
@@ -77,34 +89,59 @@ class Spectral:
         grad_biases: PerBranch,
     ) -> None:
         p, plan, chunks = self.problem, self.plan, self._chunks()
-        if grad_x is None and not any_wanted(grad_weights):
-            gate_gradient(p, grad, branches, grad_biases)
+        has_x, has_weights = grad_x is not None, any_wanted(grad_weights)
+        if not (has_x or has_weights):
+            sum_partials(gate_gradient(p, grad, branches, biased=True)[1], grad_biases)
             return
-        tables = fourier_tables(plan, x.device)
-        flags, shares = x.new_empty(len(x), dtype=torch.uint8), None
-        if grad_x is not None:
-            packed = self._pack(weights, TRANSPOSED, tables)
-        if any_wanted(grad_weights):
-            shape = (len(chunks), p.branches * p.out_channels * p.patch)
-            shares = x.new_empty(shape, dtype=torch.float32)
+        with together():
+            tables = fourier_tables(plan, x.device)
+            if has_x:
+                packed = pack_weights(weights, TRANSPOSED, p.groups, p.dtype, p.tf32)
+        # The biases' gradient for each line, and the weights' for each chunk, with its noise.
+        columns, totals = p.branches * p.out_channels, None
+        if any_wanted(grad_biases):
+            lines = p.out_size[0] * plan.outputs.total
+            totals = x.new_empty(p.batch, lines, columns, dtype=torch.float32)
+        if has_weights:
+            shape = (len(chunks), p.groups, columns // p.groups, p.patch)
+            shares, levels = (x.new_empty(shape, dtype=torch.float32) for _ in range(2))
 
         for number, chunk in enumerate(chunks):
-            gradients = self._analyse(grad[chunk], branches[chunk], tables.outputs, plan.outputs)
-            if grad_x is not None:
-                epilogue = Epilogue(grad_x[chunk], grad[chunk] if p.residual else None)
-                window = self._window.transposed()
-                self._finish(gradients, packed, window, tables.inputs, plan.inputs, epilogue)
-            if shares is None:
-                flag_outliers(flags[chunk], None, gradients)
-            else:
-                self._weight_gradient(gradients, x[chunk], flags[chunk], tables, shares[number])
-
-        gated = gate_gradient(p, grad, branches, grad_biases, flags)
-        if grad_x is not None:
-            self._standby.input_gradient(grad, gated, weights, grad_x, flags)
-        if shares is not None:
-            of_flagged = self._standby.weight_partials(gated, x, flags)
-            sum_weight_partials([shares, of_flagged], grad_weights, p.groups)
+            last, gated = number == len(chunks) - 1, (grad[chunk], branches[chunk])
+            own_totals = None if totals is None else totals[chunk]
+            with together():
+                if number == 0 and has_x:
+                    filters = self._filters(weights, TRANSPOSED, tables, packed)
+                if has_weights:
+                    inputs = self._analyse(x[chunk], None, tables.inputs, plan.inputs, False)
+                gradients = self._analyse(*gated, tables.outputs, plan.outputs, has_x, own_totals)
+            if has_weights:
+                partials, limits = self._weight_partials(inputs, gradients)
+            with together():
+                if has_weights:
+                    outs = (shares[number], levels[number])
+                    synthesise_taps(partials, tables.taps, plan.points, p, *outs)
+                if grad_x is not None:
+                    epilogue = Epilogue(grad_x[chunk], grad[chunk] if p.residual else None)
+                    window = self._window.transposed()
+                    product = self._multiply(gradients, filters, window, plan.inputs, epilogue.out)
+            with together():
+                if last and has_weights:
+                    noisy_taps = flag_taps(shares, levels, limits, self._is_float32)
+                if last and totals is not None:
+                    totals = sum_runs(totals.flatten(0, 1))
+                if has_x:
+                    flags = self._synthesise(product, filters, tables.inputs, plan.inputs, epilogue)
+            with together():
+                if last and has_weights:
+                    corrections = recompute_taps(p, x, grad, branches, noisy_taps)
+                if has_x:
+                    window = p.window.transposed()
+                    recompute_rows(*gated, packed, window, epilogue, flags, plan.inputs, p.tf32)
+        with together():
+            sum_partials(totals, grad_biases, p.groups)
+            if has_weights:
+                sum_weight_partials(shares, grad_weights, p.groups, corrections)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -120,13 +157,13 @@ class Spectral:
         return replace(self.problem.window, width=1, padding_w=0)
 
     @property
-    def _standby(self) -> Direct:
-        return Direct(self.problem, MEDIUM)
+    def _is_float32(self) -> bool:
+        return not on_tensor_cores(self._dtype, self._tf32)
 
     def _chunks(self) -> list[slice]:
         p, plan = self.problem, self.plan
         column = p.size[0] * p.in_channels + p.out_size[0] * p.branches * p.out_channels
-        sample_bytes = column * plan.points * plan.inputs.total * self._dtype.itemsize
+        sample_bytes = column * (plan.points + 1) * plan.inputs.total * self._dtype.itemsize
         most = max(1, WORKSPACE_BYTES // sample_bytes)
         # Equal chunks, of whole blocks where one fits.
         unit = BLOCK_LINES if most >= BLOCK_LINES else 1
@@ -134,58 +171,66 @@ class Spectral:
         samples = unit * cdiv(units, cdiv(units, most // unit))
         return [slice(start, start + samples) for start in range(0, p.batch, samples)]
 
-    def _pack(self, weights: Sequence[Tensor], order: str, tables: Tables) -> Tensor:
-        groups, points = self.problem.groups, self.plan.points
-        return pack_weights(weights, order, groups, self._dtype, self._tf32, tables.taps, points)
+    def _filters(
+        self, weights: Sequence[Tensor], order: str, tables: Tables, packed: Tensor
+    ) -> _Filters:
+        groups, points, tf32 = self.problem.groups, self.plan.points, self._tf32
+        spectrum = pack_weights(weights, order, groups, self._dtype, tf32, tables.taps, points)
+        branches = len(weights) if order == STACKED else 1
+        return _Filters(spectrum, None if self._is_float32 else sparse_filters(packed, branches))
 
     def _analyse(
-        self, source: Tensor, branches: Tensor | None, table: Tensor, segments: Segments
-    ) -> Analysis:
-        sizes = (self.plan.points, self.problem.groups)
-        return analyse(source, branches, table, segments, *sizes, self._dtype, self._tf32)
-
-    def _finish(
         self,
-        source: Analysis,
-        packed: Tensor,
-        window: Window,
+        source: Tensor,
+        branches: Tensor | None,
+        table: Tensor,
+        segments: Segments,
+        energies: bool,
+        totals: Tensor | None = None,
+    ) -> Tensor:
+        form = (self.plan.points, self.problem.groups, self._dtype, self._tf32)
+        return analyse(source, branches, table, segments, *form, energies, totals)
+
+    def _multiply(
+        self, source: Tensor, filters: _Filters, window: Window, segments: Segments, like: Tensor
+    ) -> Tensor:
+        """Convolve down the columns in every plane, for the rows of `like`."""
+        packed, tf32 = filters.spectrum, self._tf32
+        channels = self.problem.groups * packed.shape[1]
+        product = new_spectrum(like, len(source), channels, segments, self._dtype)
+        if self.sliding:
+            slide(source, packed, window, product, tf32)
+        else:
+            convolve(source, packed, window, Epilogue(product), self.tile, tf32, len(source))
+        return product
+
+    def _synthesise(
+        self,
+        product: Tensor,
+        filters: _Filters,
         table: Tensor,
         segments: Segments,
         epilogue: Epilogue,
-    ) -> None:
-        """Convolve down the columns at every point, and transform back."""
-        points, groups, tf32 = self.plan.points, self.problem.groups, self._tf32
-        channels = groups * packed.shape[1]
-        product = new_spectrum(epilogue.out, points, channels, segments, self._dtype)
-        if self.sliding:
-            slide(source.spectrum, packed, window, product, tf32)
-        else:
-            convolve(
-                source.spectrum, packed, window, Epilogue(product), self.tile, tf32, planes=points
-            )
-        synthesise(product, table, segments, epilogue, groups, tf32)
+    ) -> Tensor:
+        result = "output" if epilogue.activation else "gradient"
+        limits = limits_for(self._dtype, self._tf32, filters.spectrum.shape[2], result)
+        form = (self.problem.groups, self._tf32, self.plan.period)
+        return synthesise(product, table, segments, epilogue, *form, limits, filters.sparse)
 
-    def _weight_gradient(
-        self, gradients: Analysis, x: Tensor, flags: Tensor, tables: Tables, out: Tensor
-    ) -> None:
-        p, points = self.problem, self.plan.points
-        inputs = self._analyse(x, None, tables.inputs, self.plan.inputs)
-        flag_outliers(flags, inputs, gradients)
-        operands = (inputs.spectrum, gradients.spectrum, self._window, p.groups)
+    def _weight_partials(self, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Limits]:
+        operands = (inputs, gradients[: len(inputs)], self._window, self.problem.groups)
         if self.sliding:
             partials = slide_gradient_partials(*operands, self._tf32)
         else:
-            partials = weight_gradient_partials(*operands, self.tile, self._tf32, planes=points)
-        synthesise_taps(partials, tables.taps, points, p.kernel[1], p.in_channels // p.groups, out)
+            partials = weight_gradient_partials(*operands, self.tile, self._tf32, len(inputs))
+        terms = cdiv(gradients.shape[2] * gradients.shape[3], len(partials))
+        return partials, limits_for(self._dtype, self._tf32, terms, "taps")
 
 
 def spectral_candidates(problem: Problem) -> list[Spectral]:
     """None unless rows have at least five adjacent taps, at stride 1."""
     taps = problem.kernel[1]
     if taps < FEWEST_TAPS or problem.stride[1] != 1 or problem.dilation[1] != 1:
-        return []
-    # A window of padding alone must give zero. The transform's noise there would open a ReLU.
-    if problem.branches == 1 and problem.padding[1] >= taps:
         return []
     plan = plan_rows(problem.size[1], taps, problem.padding[1])
     if plan is None:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .gate import Epilogue, apply_epilogue, gate_gradient
 from .indexing import empty_channels_last
-from .launch import Dots, call_torch
+from .launch import Dots, call_torch, together
 from .packing import STACKED, pack_weights, stage
 from .problem import PerBranch, Problem, any_wanted
-from .reduction import sum_weight_partials
+from .reduction import sum_partials, sum_weight_partials
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Stacked:
         branches: Tensor | None,
     ) -> None:
         p = self.problem
-        source, stacked = stage(x, tf32=False), self._stack(weights)
+        with together():
+            stacked, source = self._stack(weights), stage(x, tf32=False)
         # With one group the sums are the branches, but for their biases.
         kept = branches if p.groups == 1 else None
         sums = (
@@ -52,20 +53,23 @@ class Stacked:
         grad_biases: PerBranch,
     ) -> None:
         p = self.problem
-        gated = gate_gradient(p, grad, branches, grad_biases)
-        if grad_x is None and not any_wanted(grad_weights):
-            return
-        source, stacked = stage(x, tf32=False), self._stack(weights)
-        if grad_x is not None:
-            ready = not p.residual and grad_x.is_contiguous(memory_format=torch.channels_last)
-            sums = grad_x if ready else empty_channels_last(x, x.shape)
-            self._call(self._input_gradient, sums, gated, source, stacked)
-            if not ready:
-                apply_epilogue(sums, Epilogue(grad_x, grad if p.residual else None))
-        if any_wanted(grad_weights):
-            sums = empty_channels_last(stacked, stacked.shape)
-            self._call(self._weight_gradient, sums, gated, source, stacked)
-            sum_weight_partials([sums.permute(0, 2, 3, 1)[None]], grad_weights, p.groups)
+        with together():
+            if grad_x is not None or any_wanted(grad_weights):
+                stacked, source = self._stack(weights), stage(x, tf32=False)
+            gated, bias_partials = gate_gradient(p, grad, branches, any_wanted(grad_biases))
+        # Calls to torch run at once, and the kernels that finish their results afterwards.
+        with together():
+            sum_partials(bias_partials, grad_biases)
+            if any_wanted(grad_weights):
+                sums = empty_channels_last(stacked, stacked.shape)
+                self._call(self._weight_gradient, sums, gated, source, stacked)
+                sum_weight_partials(sums.permute(0, 2, 3, 1)[None], grad_weights, p.groups)
+            if grad_x is not None:
+                ready = not p.residual and grad_x.is_contiguous(memory_format=torch.channels_last)
+                sums = grad_x if ready else empty_channels_last(x, x.shape)
+                self._call(self._input_gradient, sums, gated, source, stacked)
+                if not ready:
+                    apply_epilogue(sums, Epilogue(grad_x, grad if p.residual else None))
 
     def _stack(self, weights: Sequence[Tensor]) -> Tensor:
         p = self.problem

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .entry import job
 from .indexing import (
     Dense,
     Size,
@@ -29,7 +30,7 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import Dots, block_for, cdiv, contiguous, launch, split_run
+from .launch import Dots, block_for, cdiv, contiguous, launch, split_run, together
 from .packing import STACKED, pack_weights
 from .pool import band_rows, checked_pool, pool_band, unpool
 from .precision import dot, narrow, on_tensor_cores
@@ -62,8 +63,9 @@ def _describe(weight: Tensor, tf32: bool) -> _Convolution:
     return _Convolution(Window(height, width), in_channels, out_channels, tf32)
 
 
-@triton.jit(do_not_specialize=["pixels"])
+@job("pixels")
 def _widen_kernel(
+    program: tl.tensor,
     frames: Dense,
     wide: Dense,
     pixels: tl.tensor,
@@ -74,7 +76,7 @@ def _widen_kernel(
     BLOCK_P: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    c, block = block_indices(tl.program_id(0).to(INDEX), WIDE_CHANNELS, BLOCK_C)
+    c, block = block_indices(program.to(INDEX), WIDE_CHANNELS, BLOCK_C)
     c = c[None, :]
     pixel = block * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
     n, h, w = unravel(pixel, wide.height, wide.width)
@@ -184,7 +186,9 @@ def stem_forward(
     """Overwrite `out`, and `argmax` unless it is None. `kernel` and what follows are the pool's."""
     conv, pool = _describe(weight, tf32), checked_pool(kernel, stride, padding)
     zeros = conv.wide_channels - conv.in_channels
-    packed = pack_weights([weight], STACKED, 1, weight.dtype, conv.tf32, zeros=zeros)
+    with together():
+        packed = pack_weights([weight], STACKED, 1, weight.dtype, conv.tf32, zeros=zeros)
+        wide = _widen(frames, conv, weight.dtype)
     batch, channels, height, width = out.shape
     size, block_w, block_depth = Size(*frames.shape[1:3]), BLOCK_W.value, BLOCK_DEPTH.value
     # The output columns whose windows lie within a program's row, which starts at an even column.
@@ -199,7 +203,7 @@ def stem_forward(
         _stem_kernel,
         programs_per_band * bands,
         dots=Dots(steps, block_w, block_depth, block_c, weight.dtype, conv.tf32),
-        frames=_widen(frames, conv, weight.dtype),
+        frames=wide,
         packed=packed,
         bias=None if bias is None else contiguous(bias),
         out=view(out),
@@ -308,6 +312,6 @@ def stem_backward(
         BLOCK_K=block_k,
         num_warps=8 if block_k > 64 else 4,
     )
-    sum_weight_partials([weight_partials], [grad_weight], groups=1)
-    if grad_bias is not None:
-        sum_partials([bias_partials], [grad_bias])
+    with together():
+        sum_weight_partials(weight_partials, [grad_weight], groups=1)
+        sum_partials(bias_partials, [grad_bias])

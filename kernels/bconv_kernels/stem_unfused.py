@@ -177,5 +177,5 @@ def unfused_stem_backward(
     pairs = _gather_pairs(frames, grad_weight, tf32)
     partials = slide_gradient_partials(pairs, plane, _window(grad_weight), 1, tf32)
     paired = partials.new_empty(partials[0].numel(), dtype=torch.float32)
-    sum_partials([partials], [paired])
+    sum_partials(partials, [paired])
     _pair_weights(grad_weight, grad_bias, paired, tf32, gradient=True)

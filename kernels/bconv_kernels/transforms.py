@@ -8,20 +8,31 @@ A spectrum is a channels-last tensor whose samples are the points p and whose co
 of each product are (h, n, t, c), flattened: there are always enough to fill a wgmma, whatever the
 map's size and channel count.
 
-A gradient is gated as it is loaded, and each segment is summed up for `outliers` on the way.
+A gradient is gated as it is loaded. After the points comes a plane of energies, from which the
+inverse transforms estimate their rounding error; see `noise`.
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from .entry import job
 from .fourier import Segments
-from .gate import GATE, Epilogue, Outputs, finish, load_gated, stacked_channel
+from .gate import GATE, RELU, Epilogue, Outputs, finish, load_gated
 from .indexing import Size, View, empty_channels_last, size_of, unravel, view
 from .launch import Dots, block_for, cdiv, launch
-from .outliers import Analysis, magnitude, summarise
+from .noise import (
+    LEAST_ENERGY,
+    Limits,
+    energy,
+    fail_dim_rows,
+    fail_near_zero,
+    fails,
+    pixel_excess,
+    row_level,
+)
 from .precision import dot, narrow, on_tensor_cores
+from .problem import Problem
 
 
 def _blocking(dtype: torch.dtype, tf32: bool, row_elements: int) -> tuple[int, int]:
@@ -31,13 +42,14 @@ def _blocking(dtype: torch.dtype, tf32: bool, row_elements: int) -> tuple[int, i
     return 128 if row_elements * dtype.itemsize <= 128 else 64, 4
 
 
-@triton.jit(do_not_specialize=["count", "samples", "points"])
+@job("count", "samples", "points")
 def _analyse_kernel(
+    program: tl.tensor,
     source: View,
     branches: View | None,
     table: tl.tensor,
     spectrum: tl.tensor,
-    summaries: tl.tensor,
+    totals: tl.tensor | None,
     count: tl.tensor,
     samples: tl.tensor,
     points: int,
@@ -46,6 +58,7 @@ def _analyse_kernel(
     CHANNELS: tl.constexpr,
     GROUP: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ENERGIES: tl.constexpr,
     TF32: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -56,48 +69,40 @@ def _analyse_kernel(
     DTYPE: tl.constexpr = spectrum.dtype.element_ty
     ROWS: tl.constexpr = BLOCK_LINES * BLOCK_C
     PITCH: tl.constexpr = 2 * CHANNELS if ACTIVATION == GATE else CHANNELS
-    first = tl.program_id(0).to(INDEX) * BLOCK_LINES
+    first = program.to(INDEX) * BLOCK_LINES
     row = tl.arange(0, ROWS)[:, None]
     line = first + row // BLOCK_C
     h, n, segment = unravel(line, samples, segments.total)
     j = tl.arange(0, BLOCK_J)
     point = tl.arange(0, BLOCK_POINTS)[None, :]
-    w, exists = _positions(segment, j, segments, size.width)
+    w = segment * segments.step - segments.shift + j[None, :]
+    exists = (j < segments.span)[None, :] & (w >= 0) & (w < size.width)
     basis = narrow(tl.load(table + j[:, None] * BLOCK_POINTS + point), DTYPE, TF32)
 
-    largest = tl.full((ROWS, BLOCK_J), 0, tl.int32)
     for start in tl.range(0, CHANNELS, BLOCK_C, num_stages=1):
         c = start + row % BLOCK_C
         live = (line < count) & (c < CHANNELS)
         values = load_gated(source, branches, n, c, h, w, live & exists, CHANNELS, ACTIVATION)
         stacked_c = c + c // GROUP * GROUP if ACTIVATION == GATE and GROUP < CHANNELS else c
         target = spectrum + ((point.to(INDEX) * count + line) * PITCH + stacked_c)
+        place = line * PITCH + stacked_c
+        energies = spectrum + (tl.cast(points, INDEX) * count * PITCH + place)
         for branch in tl.static_range(len(values)):
-            largest = tl.maximum(largest, magnitude(values[branch]))
             sums = tl.full((ROWS, BLOCK_POINTS), 0, tl.float32)
             sums = dot(narrow(values[branch], DTYPE, TF32), basis, sums, TF32)
             tl.store(target + branch * GROUP, narrow(sums, DTYPE, TF32), live & (point < points))
-
-    lines = first + tl.arange(0, BLOCK_LINES)
-    pixels = tl.max(tl.reshape(largest, (BLOCK_LINES, BLOCK_C, BLOCK_J)), 1)
-    _, in_row = _positions((lines % segments.total)[:, None], j, segments, size.width)
-    tl.store(summaries + lines, summarise(pixels, in_row), lines < count)
-
-
-@triton.jit
-def _positions(
-    segment: tl.tensor, j: tl.tensor, segments: Segments, width: int
-) -> tuple[tl.tensor, tl.tensor]:
-    """The columns that a segment reads, and which of them exist."""
-    w = segment * segments.step - segments.shift + j[None, :]
-    return w, (j < segments.span)[None, :] & (w >= 0) & (w < width)
+            if ENERGIES:
+                total = tl.sum(energy(values[branch], LEAST_ENERGY), 1)[:, None]
+                tl.store(energies + branch * GROUP, narrow(total, DTYPE, TF32), live)
+            if totals is not None:
+                tl.store(totals + place + branch * GROUP, tl.sum(values[branch], 1)[:, None], live)
 
 
 def new_spectrum(
-    like: Tensor, points: int, channels: int, segments: Segments, dtype: torch.dtype
+    like: Tensor, planes: int, channels: int, segments: Segments, dtype: torch.dtype
 ) -> Tensor:
     """An empty spectrum for the samples and rows of `like`."""
-    shape = (points, channels, like.shape[2], len(like) * segments.total)
+    shape = (planes, channels, like.shape[2], len(like) * segments.total)
     return empty_channels_last(like, shape, dtype)
 
 
@@ -110,14 +115,18 @@ def analyse(
     groups: int,
     dtype: torch.dtype,
     tf32: bool,
-) -> Analysis:
-    """Transform `source`, rounded for tl.dot. With `branches`, it is a gradient to gate by them."""
+    energies: bool,
+    totals: Tensor | None = None,
+) -> Tensor:
+    """Transform `source`, rounded for tl.dot. With `branches`, it is a gradient to gate by them.
+
+    `energies` adds their plane. `totals`, float32 [lines, channels], takes each segment's sum.
+    """
     channels = source.shape[1]
     activation = 0 if branches is None else branches.shape[1] // channels
     results = max(1, activation)
-    spectrum = new_spectrum(source, points, results * channels, segments, dtype)
+    spectrum = new_spectrum(source, points + energies, results * channels, segments, dtype)
     count = spectrum.shape[2] * spectrum.shape[3]
-    summaries = source.new_empty(count, dtype=torch.int32)
     block_rows, warps = _blocking(dtype, tf32, results * table.shape[1])
     block_c, block_j = block_for(channels, largest=32), block_for(segments.span, smallest=16)
     programs = cdiv(count * block_c, block_rows)
@@ -130,7 +139,7 @@ def analyse(
         branches=None if branches is None else view(branches),
         table=table,
         spectrum=spectrum,
-        summaries=summaries,
+        totals=totals,
         count=count,
         samples=len(source),
         points=points,
@@ -139,6 +148,7 @@ def analyse(
         CHANNELS=channels,
         GROUP=channels // groups,
         ACTIVATION=activation,
+        ENERGIES=energies,
         TF32=tf32,
         BLOCK_LINES=block_rows // block_c,
         BLOCK_C=block_c,
@@ -146,75 +156,130 @@ def analyse(
         BLOCK_POINTS=table.shape[1],
         num_warps=warps,
     )
-    return Analysis(spectrum, summaries)
+    return spectrum
 
 
-@triton.jit(do_not_specialize=["rows", "samples", "points"])
+@job("count", "samples", "points", "period")
 def _synthesise_kernel(
+    program: tl.tensor,
     spectrum: tl.tensor,
     table: tl.tensor,
     outputs: Outputs,
-    rows: tl.tensor,
+    sparse: tl.tensor | None,
+    flags: tl.tensor,
+    limits: Limits,
+    count: tl.tensor,
     samples: tl.tensor,
     points: int,
+    period: int,
     size: Size,
     segments: Segments,
     steps: int,
-    CHANNELS: tl.constexpr,
+    GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     OVERLAP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TF32: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
+    BLOCK_LINES: tl.constexpr,
+    BLOCK_C: tl.constexpr,
     BLOCK_J: tl.constexpr,
     BLOCK_POINTS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = spectrum.dtype.element_ty
-    PITCH: tl.constexpr = 2 * CHANNELS if ACTIVATION == GATE else CHANNELS
-    row = tl.program_id(0).to(INDEX) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    live = row // CHANNELS < rows // CHANNELS
-    c = row % CHANNELS
-    h, n, step = unravel(row // CHANNELS, samples, steps)
+    ROWS: tl.constexpr = BLOCK_LINES * BLOCK_C
+    SUMS: tl.constexpr = 2 if ACTIVATION == GATE else 1
+    first = program.to(INDEX) * BLOCK_LINES
+    row = tl.arange(0, ROWS)[:, None]
+    # Here each group has lines of its own.
+    line = first + row // BLOCK_C
+    group = line % GROUPS
+    h, n, step = unravel(line // GROUPS, samples, steps)
     j = tl.arange(0, BLOCK_J)[None, :]
-    point = tl.arange(0, BLOCK_POINTS)
-
-    u = tl.full((BLOCK_ROWS, BLOCK_J), 0, tl.float32)
-    v = u
-    for back in tl.static_range(OVERLAP):
-        position = j + back * segments.step
-        basis = tl.load(
-            table + position * BLOCK_POINTS + point[:, None], position < segments.span, other=0
-        )
-        basis = narrow(basis, DTYPE, TF32)
-        segment = step - back
-        line = (
-            (point[None, :].to(INDEX) * size.height + h) * samples + n
-        ) * segments.total + segment
-        source = spectrum + line * PITCH
-        source += stacked_channel(row, CHANNELS, GROUP, ACTIVATION)
-        inside = live & (segment >= 0) & (segment < segments.total) & (point < points)[None, :]
-        u = dot(narrow(tl.load(source, inside, other=0), DTYPE, TF32), basis, u, TF32)
-        if ACTIVATION == GATE:
-            v = dot(narrow(tl.load(source + GROUP, inside, other=0), DTYPE, TF32), basis, v, TF32)
-
     w = step * segments.step - segments.shift + j
-    inside = live & (j < segments.step) & (w >= 0) & (w < size.width)
-    finish(outputs, u, v, n, c, h, w, inside, CHANNELS, ACTIVATION)
+    exists = (j < segments.step) & (w >= 0) & (w < size.width)
+    point = tl.arange(0, BLOCK_POINTS)
+    plane = tl.cast(size.height, INDEX) * samples * segments.total * (GROUPS * SUMS * GROUP)
+
+    excesses = tl.full((BLOCK_LINES, BLOCK_J), 0, tl.float32)
+    for start in tl.range(0, GROUP, BLOCK_C, num_stages=1):
+        k = start + row % BLOCK_C
+        c, live = group * GROUP + k, (line < count) & (k < GROUP)
+        sums: tl.tuple = ()
+        levels: tl.tuple = ()
+        for branch in tl.static_range(SUMS):
+            value = tl.full((ROWS, BLOCK_J), 0, tl.float32)
+            energies = tl.full((ROWS, 1), 0, tl.float32)
+            squares = energies
+            for back in tl.static_range(OVERLAP):
+                position = j + back * segments.step
+                entries = table + position * BLOCK_POINTS + point[:, None]
+                basis = narrow(tl.load(entries, position < segments.span, other=0), DTYPE, TF32)
+                segment = step - back
+                source = ((h * samples + n) * segments.total + segment) * GROUPS + group
+                source = spectrum + ((source * SUMS + branch) * GROUP + k)
+                inside = live & (segment >= 0) & (segment < segments.total)
+                wanted = inside & (point < points)[None, :]
+                terms = tl.load(source + point[None, :] * plane, wanted, other=0)
+                value = dot(narrow(terms, DTYPE, TF32), basis, value, TF32)
+                energies += tl.load(source + points * plane, inside, other=0).to(tl.float32)
+                if OVERLAP > 1:
+                    # Most of a segment's outputs may lie in another line, but not its noise.
+                    terms = terms.to(tl.float32)
+                    squares += tl.sum(terms * terms, 1)[:, None] * (0.5 * period)
+            if OVERLAP == 1:
+                squares = tl.sum(value * value, 1)[:, None]
+            sums += (value,)
+            levels += (row_level(energies, squares, period),)
+        results = finish(
+            outputs, sums[0], sums[SUMS - 1], n, c, h, w, live & exists, GROUPS * GROUP, ACTIVATION
+        )
+
+        excess = pixel_excess(sums, levels, results, limits, ACTIVATION)
+        for branch in tl.static_range(SUMS):
+            level = levels[branch]
+            if sparse is not None:
+                strict = tl.load(sparse + c * SUMS + branch, live, other=0) != 0
+                level = tl.where(strict, level, 0.0)
+            elif ACTIVATION == GATE:
+                excess = fail_dim_rows(excess, sums[branch], level, exists, limits)
+            elif ACTIVATION == RELU:
+                excess = fail_near_zero(excess, results[0], level, limits)
+            excess = fail_near_zero(excess, sums[branch], level, limits)
+        excesses += tl.sum(tl.reshape(excess, (BLOCK_LINES, BLOCK_C, BLOCK_J)), 1)
+
+    lines = first + tl.arange(0, BLOCK_LINES)
+    w = (lines // GROUPS % steps * segments.step - segments.shift)[:, None] + j
+    noisy = tl.where((j < segments.step) & (w >= 0) & (w < size.width), fails(excesses), 0)
+    tl.store(flags + lines, tl.max(noisy, 1).to(tl.uint8), lines < count)
 
 
 def synthesise(
-    spectrum: Tensor, table: Tensor, segments: Segments, epilogue: Epilogue, groups: int, tf32: bool
-) -> None:
-    """Finish the rows whose spectrum has its channels as (group, branch, channel)."""
+    spectrum: Tensor,
+    table: Tensor,
+    segments: Segments,
+    epilogue: Epilogue,
+    groups: int,
+    tf32: bool,
+    period: int,
+    limits: Limits,
+    sparse: Tensor | None,
+) -> Tensor:
+    """Finish the rows whose spectrum has its channels as (group, branch, channel).
+
+    Return uint8 [rows, samples, steps along a row, groups]: 1 where they are too noisy to keep.
+    `sparse` is that of `noise.sparse_filters`, or None in float32.
+    """
     batch, channels, height, width = epilogue.out.shape
-    steps = cdiv(width + segments.shift, segments.step)
-    rows = batch * height * steps * channels
-    block_rows, warps = _blocking(spectrum.dtype, tf32, epilogue.sums_per_output * table.shape[1])
+    steps, group = cdiv(width + segments.shift, segments.step), channels // groups
+    flags = spectrum.new_empty(height, batch, steps, groups, dtype=torch.uint8)
+    # In a larger tile, Triton sums the excess over channels in a layout that doubles the work.
+    block_rows, warps = _blocking(spectrum.dtype, tf32, 2 * table.shape[1])
     # Triton 3.6 makes no wgmma of fewer than 16 columns.
-    programs, block_j = cdiv(rows, block_rows), block_for(segments.step, smallest=16)
+    block_c, block_j = block_for(group, largest=32), block_for(segments.step, smallest=16)
+    programs = cdiv(flags.numel() * block_c, block_rows)
     overlap = cdiv(segments.span, segments.step)
-    products = programs * overlap * epilogue.sums_per_output
+    products = programs * cdiv(group, block_c) * overlap * epilogue.sums_per_output
     launch(
         _synthesise_kernel,
         programs,
@@ -222,29 +287,37 @@ def synthesise(
         spectrum=spectrum,
         table=table,
         outputs=epilogue.outputs(),
-        rows=rows,
+        sparse=sparse,
+        flags=flags,
+        limits=limits,
+        count=flags.numel(),
         samples=batch,
-        points=len(spectrum),
+        points=len(spectrum) - 1,
+        period=period,
         size=size_of(epilogue.out),
         segments=segments,
         steps=steps,
-        CHANNELS=channels,
-        GROUP=channels // groups,
+        GROUPS=groups,
+        GROUP=group,
         OVERLAP=overlap,
         ACTIVATION=epilogue.activation,
         TF32=tf32,
-        BLOCK_ROWS=block_rows,
+        BLOCK_LINES=block_rows // block_c,
+        BLOCK_C=block_c,
         BLOCK_J=block_j,
         BLOCK_POINTS=table.shape[1],
         num_warps=warps,
     )
+    return flags
 
 
-@triton.jit(do_not_specialize=["splits", "points"])
+@job("splits", "points")
 def _synthesise_taps_kernel(
+    program: tl.tensor,
     partials: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
+    levels: tl.tensor,
     splits: int,
     points: int,
     count: tl.tensor,
@@ -254,7 +327,7 @@ def _synthesise_taps_kernel(
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    index = program.to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     point = tl.arange(0, BLOCK_POINTS).to(INDEX)[:, None]
     live = (point < points) & (index < count)[None, :]
     total = tl.full((BLOCK_POINTS, BLOCK), 0, tl.float32)
@@ -263,15 +336,20 @@ def _synthesise_taps_kernel(
             partials + (split * points + point) * count + index[None, :], live, other=0
         )
     for tap in range(TAPS):
-        value = tl.sum(total * tl.load(table + tap * BLOCK_POINTS + point), 0)
+        terms = total * tl.load(table + tap * BLOCK_POINTS + point)
         offset = (index // CHANNELS * TAPS + tap) * CHANNELS + index % CHANNELS
-        tl.store(out + offset, value, index < count)
+        tl.store(out + offset, tl.sum(terms, 0), index < count)
+        tl.store(levels + offset, tl.sum(energy(terms, LEAST_ENERGY), 0), index < count)
 
 
 def synthesise_taps(
-    partials: Tensor, table: Tensor, points: int, taps: int, channels: int, out: Tensor
+    partials: Tensor, table: Tensor, points: int, problem: Problem, out: Tensor, levels: Tensor
 ) -> None:
-    """Sum partials [splits, point, ..., channel] into `out` [..., tap, channel], in float32."""
+    """Sum partials [splits, point, ..., channel] into float32 `out` [..., tap, channel].
+
+    `levels`, of the same shape, takes their noise levels.
+    """
+    taps, channels = problem.kernel[1], problem.in_channels // problem.groups
     count, block = out.numel() // taps, 1024 // table.shape[1]
     launch(
         _synthesise_taps_kernel,
@@ -279,6 +357,7 @@ def synthesise_taps(
         partials=partials,
         table=table,
         out=out,
+        levels=levels,
         splits=len(partials),
         points=points,
         count=count,

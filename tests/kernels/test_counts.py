@@ -2,13 +2,12 @@
 
 import inspect
 import math
-from pathlib import Path
 
 import bconv_kernels as kernels
 import pytest
 import torch
 import triton.language as tl
-from bconv_kernels.counts import count, table
+from bconv_kernels.counts import count
 from bconv_kernels.launch import record
 from bconv_kernels.precision import INTERPRETED
 from bconv_kernels.workloads import PRECISIONS, bimpala_workloads
@@ -27,7 +26,7 @@ def workloads(precision, algorithm, batch=2048):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_each_direct_pass_wastes_under_a_tenth_on_padding(precision, batch):
     for workload in workloads(precision, "direct", batch):
-        products = [launch.dots for launch in workload.launches if launch.dots]
+        products = [job.dots for each in workload.launches for job in each.jobs if job.dots]
         assert len(products) == 3
         for dots in products:
             assert 1 <= dots.multiply_adds / (workload.multiply_adds / 3) < 1.1, workload.layer
@@ -56,18 +55,18 @@ def test_the_stem_never_holds_its_full_size_map():
     assert largest == 2048 * 32 * 32 * 32
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
-def test_the_documented_table_is_current(precision):
-    page = Path(__file__).parents[2] / "docs" / "gpu-kernels.md"
-    assert table(precision) in page.read_text(encoding="utf-8")
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("algorithm", "launches"), [("direct", 5), ("spectral", 12)])
+def test_launches_of_both_passes(algorithm, launches, precision):
+    assert {len(each.launches) for each in workloads(precision, algorithm)} == {launches}
 
 
 def test_a_batch_of_65536_stays_within_the_grid_and_takes_64_bit_offsets():
     for workload in bimpala_workloads("bfloat16", batch=65536):
-        for launch in workload.launches:
-            assert launch.programs < 2**31
-            if launch.kernel and any(tensor.numel() >= 2**31 for tensor in launch.tensors):
-                assert launch.arguments["INDEX"] == tl.int64, launch.name
+        assert all(launch.programs < 2**31 for launch in workload.launches)
+        for job in (job for launch in workload.launches for job in launch.jobs):
+            if job.kernel and any(tensor.numel() >= 2**31 for tensor in job.tensors):
+                assert job.arguments["INDEX"] == tl.int64, job.name
 
 
 def test_no_count_is_cut_to_32_bits(monkeypatch):
@@ -79,7 +78,7 @@ def test_no_count_is_cut_to_32_bits(monkeypatch):
         for name, value in launch.arguments.items()
         if type(value) is int and value >= 2**31
     }
-    assert ("convolve", "pixels") in wide
+    assert ("convolve", "pixels_0") in wide
     assert int not in wide.values(), wide
 
 
@@ -92,7 +91,7 @@ def test_recorded_arithmetic_is_what_the_kernels_do(monkeypatch):
         return create_dot(a, b, *rest)
 
     monkeypatch.setattr(interpreter_builder, "create_dot", counting_dot)
-    layer = random_layer((2, 7, 3, 5), 3, (3, 5), padding=(1, 0), tf32=True)
+    layer = random_layer((2, 7, 3, 5), 8, (3, 5), padding=(1, 0), tf32=True)
     frames = torch.zeros(1, 11, 5, 3, dtype=torch.uint8)
     weight, out = normal(2, 3, 3, 3), blank((1, 2, 6, 3), torch.float32, CHANNELS_LAST)
     argmax = blank(out.shape, torch.uint8, CHANNELS_LAST)

@@ -33,6 +33,10 @@ CASES = USUAL + [
 ]
 
 
+def multiplies(launch):
+    return any(job.dots for job in launch.jobs)
+
+
 def compile_and_fit(launch, capability):
     binary = compile_launch(launch, capability)
     assert binary.shared_bytes <= SHARED_BYTES[capability], launch.name
@@ -45,7 +49,7 @@ def test_bimpala(capability, precision, layer, streaming):
         (f"{workload.candidate}: {launch.name}", launch)
         for workload in bimpala_workloads(precision)
         for launch in workload.launches
-        if workload.layer == layer and launch.kernel and (streaming or launch.dots)
+        if workload.layer == layer and launch.kernel and (streaming or multiplies(launch))
     ]
     assert launches
     for name, launch in launches:
@@ -55,7 +59,7 @@ def test_bimpala(capability, precision, layer, streaming):
             assert "mma" not in binary.ptx, name
         else:
             assert binary.spilled_bytes == 0, name
-            assert (TENSOR_CORES[capability] in binary.ptx) == bool(launch.dots), name
+            assert (TENSOR_CORES[capability] in binary.ptx) == multiplies(launch), name
 
 
 def meta(*shape, dtype):
