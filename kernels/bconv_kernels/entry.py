@@ -20,6 +20,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from .triton_internals import function_of
+
 _unspecialised: dict[Any, Sequence[str]] = {}
 
 
@@ -39,7 +41,7 @@ def is_job(kernel: Any) -> bool:
 
 
 def name_of(kernel: Any) -> str:
-    return kernel.fn.__name__.strip("_").removesuffix("_kernel")
+    return function_of(kernel).__name__.strip("_").removesuffix("_kernel")
 
 
 @functools.cache
@@ -49,7 +51,7 @@ def entry_kernel(*jobs: Any) -> Any:
     parameters, unspecialised, body = [f"{end}: int" for end in ends], [*ends], []
     annotations = {tl.constexpr: ": tl.constexpr", int: ": int"}
     for i, kernel in enumerate(jobs):
-        _, *own = inspect.signature(kernel.fn).parameters.values()
+        _, *own = inspect.signature(function_of(kernel)).parameters.values()
         parameters += [f"{p.name}_{i}{annotations.get(p.annotation, '')}" for p in own]
         unspecialised += [f"{name}_{i}" for name in _unspecialised[kernel]]
         program = f"program - {ends[i - 1]}" if i else "program"

@@ -37,7 +37,8 @@ from .indexing import (
     view,
 )
 from .launch import Dots, block_for, cdiv, launch, split_run
-from .precision import INTERPRETED, dot, has_wgmma, on_tensor_cores, via_registers
+from .precision import dot, on_tensor_cores, via_registers
+from .triton_internals import INTERPRETED, target_capability
 
 
 class Tile(NamedTuple):
@@ -191,7 +192,7 @@ def _weight_gradient_kernel(
     last = tl.minimum(first + run, top + pixels)
     group = matrix % source.groups
     sums = tl.full((BLOCK_K, BLOCK_COLUMNS), 0, tl.float32)
-    TRANSPOSES: tl.constexpr = TF32 and (INTERPRETED or has_wgmma())
+    TRANSPOSES: tl.constexpr = TF32 and (INTERPRETED or target_capability() == 90)
     for start in tl.range(first, last, BLOCK_P, num_stages=1 if TRANSPOSES else None):
         pixel = start + tl.arange(0, BLOCK_P).to(INDEX)[:, None]
         n, h, w = unravel(pixel, gated.height, gated.width)

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .entry import entry_kernel, is_job, name_of
+from .triton_internals import parameters_of
 
 # Four for each multiprocessor of an H100. It is not read from the device, since it sets the
 # order of split sums.
@@ -129,7 +130,8 @@ def launch(
     """
     tensors = _tensors(arguments.values())
     arguments["INDEX"] = tl.int64 if any(map(_needs_int64, tensors)) else tl.int32
-    options = {name: arguments.pop(name) for name in [*arguments] if name not in kernel.arg_names}
+    own = parameters_of(kernel)
+    options = {name: arguments.pop(name) for name in [*arguments] if name not in own}
     # Triton is changing its default.
     options.setdefault("enable_fp_fusion", True)
     job = Job(kernel, programs, arguments, options, dots, idle_tensors)

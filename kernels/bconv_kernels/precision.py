@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Triton's interpreter truncates to bfloat16, and multiplies bfloat16 matrices as integers.
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from .triton_internals import INTERPRETED
 
 
 def _switch(matmul: bool) -> Any:
@@ -47,6 +46,7 @@ def tf32_switches(*, conv: bool, matmul: bool) -> Iterator[None]:
 @triton.jit
 def narrow(value: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.tensor:
     """Round to the nearest DTYPE, or to the nearest TF32, which tl.dot would truncate to."""
+    # Triton's interpreter truncates to bfloat16.
     if TF32 or (INTERPRETED and DTYPE.is_bf16()):
         DROPPED: tl.constexpr = 13 if TF32 else 16
         value = value.to(tl.float32)
@@ -60,16 +60,10 @@ def narrow(value: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.tens
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     """total + a·b."""
-    if INTERPRETED:
+    if INTERPRETED:  # it multiplies bfloat16 matrices as integers
         a = a.to(tl.float32)
         b = b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee")
-
-
-@tl.core.builtin
-def has_wgmma(_semantic: Any = None) -> tl.constexpr:
-    """Of the GPU that is being compiled for. The interpreter cannot call it."""
-    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= 90)
 
 
 @triton.jit

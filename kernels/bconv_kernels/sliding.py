@@ -20,7 +20,8 @@ from torch import Tensor
 from .entry import job
 from .indexing import Dense, Window, dense
 from .launch import PROGRAMS_TO_FILL_GPU, Dots, block_for, cdiv, launch
-from .precision import INTERPRETED, dot, has_wgmma, narrow, via_registers
+from .precision import dot, narrow, via_registers
+from .triton_internals import INTERPRETED, target_capability
 
 # Eight slots of 32 columns are the widest wgmma, and half of a thread's registers.
 BLOCK_LINES = 64
@@ -191,7 +192,7 @@ def _slide_gradient_kernel(
     down = tl.cdiv(gated.height, ROWS)
     end = tl.minimum(split * run + run, down * tl.cdiv(lines, BLOCK_LINES))
     sums = tl.full((ROWS * BLOCK_COLUMNS, SLOTS * BLOCK_C), 0, tl.float32)
-    TRANSPOSES: tl.constexpr = TF32 and (INTERPRETED or has_wgmma())
+    TRANSPOSES: tl.constexpr = TF32 and (INTERPRETED or target_capability() == 90)
     # wgmma takes its left operand from registers, so the wider one goes there.
     if TRANSPOSES:
         sums = tl.trans(sums)
