@@ -2,7 +2,6 @@ from collections.abc import Callable
 
 LANES: dict[str, int]
 TRANSFORM_SIZES: list[int]
-TILE_SKIPPED: int
 IS_AMD: bool
 HAS_BFLOAT16_DOT: bool
 HAS_MATRIX_UNIT: bool

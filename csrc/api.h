@@ -41,12 +41,6 @@ struct Axis {
   Index stride;
 };
 
-// Bits of the byte that the convolution kernels report for each tile.
-enum TileFlag : std::uint8_t {
-  kSkipped = 1,  // a transform would lose its small values, so the caller must compute it
-  kSparse = 2,   // it holds zeros, so rounding noise was cleared from the result
-};
-
 // The part of the filters' matrices that a thread transforms at a time, in planes.
 struct Chunk {
   Index rows, columns;
@@ -57,11 +51,10 @@ struct Convolution {
   int branches;  // 2: y = u·v.  1: y = relu(u).
   Images<const float> weight[2];
   Axis rows, columns;
-  Index block;               // tiles that are multiplied together at each frequency
-  Index teams;               // groups of threads, each with its own images
-  bool banded;               // or with its own bands of images
-  Chunk chunk;               // no rows: the filters' spectra are held whole
-  std::uint8_t* tile_flags;  // [image][tile row][tile column], zeroed by the caller
+  Index block;  // tiles that are multiplied together at each frequency
+  Index teams;  // groups of threads, each with its own images
+  bool banded;  // or with its own bands of images
+  Chunk chunk;  // no rows: the filters' spectra are held whole
   int threads;
 };
 

@@ -130,8 +130,7 @@ void require_dense(const Images<T>& w, bool channels_last) {
 
 // Fills in what both passes share.
 void describe(Convolution& conv, bool direct, const Array& x, const std::vector<Array>& weights,
-              Shape output, AxisTuple rows, AxisTuple columns, Schedule schedule,
-              const Flat<std::uint8_t>& tile_flags, int threads) {
+              Shape output, AxisTuple rows, AxisTuple columns, Schedule schedule, int threads) {
   require(weights.size() == 1 || weights.size() == 2, "number of weights");
   conv.x = images<const float>(x, "x");
   conv.branches = int(weights.size());
@@ -157,7 +156,6 @@ void describe(Convolution& conv, bool direct, const Array& x, const std::vector<
   require(!conv.chunk.rows || (!direct && conv.teams == 1 && in_range(conv.chunk.rows) &&
                                in_range(conv.chunk.columns)),
           "chunk");
-  conv.tile_flags = flat<std::uint8_t>(tile_flags, tiles, "tile_flags");
   conv.threads = checked_threads(threads);
 }
 
@@ -204,13 +202,13 @@ void launch(void (*kernel)(const Args&), const Args& args) {
 
 void conv_forward(const std::string& isa, int threads, bool direct, Array x,
                   std::vector<Array> weights, AxisTuple rows, AxisTuple columns, Schedule schedule,
-                  Flat<std::uint8_t> tile_flags, std::vector<Maybe<Flat<const float>>> biases,
-                  Maybe<Array> addend, Array y, std::vector<Array> kept, bool reuse_filters) {
+                  std::vector<Maybe<Flat<const float>>> biases, Maybe<Array> addend, Array y,
+                  std::vector<Array> kept, bool reuse_filters) {
   ConvForward args{};
   args.reuse_filters = reuse_filters;
   args.y = images<float>(y, "y");
   const Shape output = shape_of(args.y);
-  describe(args, direct, x, weights, output, rows, columns, schedule, tile_flags, threads);
+  describe(args, direct, x, weights, output, rows, columns, schedule, threads);
   require(int(biases.size()) == args.branches, "number of biases");
   for (int i = 0; i < args.branches; ++i) args.bias[i] = flat(biases[i], output[1], "bias");
   args.addend = images<const float>(addend, output, "addend");
@@ -221,13 +219,12 @@ void conv_forward(const std::string& isa, int threads, bool direct, Array x,
 
 void conv_backward(const std::string& isa, int threads, bool direct, Array x,
                    std::vector<Array> weights, AxisTuple rows, AxisTuple columns, Schedule schedule,
-                   Flat<std::uint8_t> tile_flags, Array grad, std::vector<Array> kept,
-                   Maybe<Array> addend, Maybe<Array> grad_x, std::vector<Array> grad_weights,
-                   std::vector<Flat<float>> grad_biases) {
+                   Array grad, std::vector<Array> kept, Maybe<Array> addend, Maybe<Array> grad_x,
+                   std::vector<Array> grad_weights, std::vector<Flat<float>> grad_biases) {
   ConvBackward args{};
   args.grad = images<const float>(grad, "grad");
   const Shape output = shape_of(args.grad);
-  describe(args, direct, x, weights, output, rows, columns, schedule, tile_flags, threads);
+  describe(args, direct, x, weights, output, rows, columns, schedule, threads);
   require(!kept.empty() && grad_biases.size() <= weights.size(), "number of branches");
   one_per_branch(args.kept, kept, args.branches, output, "kept");
   args.addend = images<const float>(addend, shape_of(args.x), "addend");
@@ -340,16 +337,15 @@ NB_MODULE(_cpu, m) {
   m.attr("IS_AMD") = cpu.is_amd;
   m.attr("HAS_BFLOAT16_DOT") = cpu.has_bfloat16_dot;
   m.attr("HAS_MATRIX_UNIT") = cpu.has_matrix_unit;
-  m.attr("TILE_SKIPPED") = int(kSkipped);
 
   // A converted copy of an output would swallow the result.
   const auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
   m.def("conv_forward", conv_forward, "isa"_a, "threads"_a, "direct"_a, exact("x"),
-        exact("weights"), "rows"_a, "columns"_a, "schedule"_a, exact("tile_flags"), exact("biases"),
+        exact("weights"), "rows"_a, "columns"_a, "schedule"_a, exact("biases"),
         exact("addend").none(), exact("y"), exact("kept"), "reuse_filters"_a);
   m.def("conv_backward", conv_backward, "isa"_a, "threads"_a, "direct"_a, exact("x"),
-        exact("weights"), "rows"_a, "columns"_a, "schedule"_a, exact("tile_flags"), exact("grad"),
-        exact("kept"), exact("addend").none(), exact("grad_x").none(), exact("grad_weights"),
+        exact("weights"), "rows"_a, "columns"_a, "schedule"_a, exact("grad"), exact("kept"),
+        exact("addend").none(), exact("grad_x").none(), exact("grad_weights"),
         exact("grad_biases"));
   m.def("pool_forward", pool_forward, "isa"_a, "threads"_a, exact("x"), "window"_a, exact("y"),
         exact("argmax").none());

@@ -34,6 +34,12 @@ def channels_last(x):
     return x.contiguous(memory_format=torch.channels_last)
 
 
+def plain_stem(frames, weight, bias, **window):
+    images = frames.permute(0, 3, 1, 2).to(weight.dtype) / 255
+    convolved = F.conv2d(images, weight, bias, padding=[side // 2 for side in weight.shape[2:]])
+    return F.max_pool2d(convolved, *window.values())
+
+
 def marked(cases, large):
     """All the cases once, with a mark on those that take Triton's interpreter long."""
     small = [case for case in cases if case not in large]
@@ -67,6 +73,34 @@ def assert_close(actual, expected, tolerance=TOLERANCE):
 def assert_matches(function, plain, tensors, grad=None, **options):
     for actual, expected in both(function, plain, tensors, grad, **options):
         assert_close(actual, expected)
+
+
+def region_errors(actual, expected):
+    """The relative RMS error of every 4×4 region, over its channels. 0 where both are zero."""
+    expected = expected.cpu()
+    scale = expected.abs().max().clamp(min=1e-300)
+    window = [min(4, side) for side in expected.shape[2:]]
+    error, size = (
+        F.avg_pool2d((t / scale).square().sum(1), window, 1)
+        for t in (actual.cpu().double() - expected, expected)
+    )
+    return torch.where(error == 0, 0, error / size).sqrt()
+
+
+def assert_accurate_by_region(function, plain, tensors, grad=None, **options):
+    """What docs/layers.md promises of float32, for the output and each gradient."""
+    ours, grad = output_and_gradients(function, tensors, grad, **options)
+    theirs = both(plain, plain, tensors, grad, **options)
+    limits = [1e-4, 1e-3] if _is_float(tensors[0]) else [1e-4]
+    for number, (actual, (rival, expected)) in enumerate(zip(ours, theirs, strict=True)):
+        zeros = (expected == 0) & (rival == 0)
+        assert not actual[zeros].any(), f"noise in place of zeros, in result {number}"
+        if number < len(limits):
+            errors, excuse = region_errors(actual, expected), region_errors(rival, expected)
+            failed = ~(errors <= limits[number]) & (excuse <= limits[number])
+            assert not failed.any(), f"a region of result {number} is off by {errors[failed].max()}"
+        else:
+            assert_close(actual, expected, max(1e-4, 2 * relative_rms_error(rival, expected)))
 
 
 def _is_float(tensor):

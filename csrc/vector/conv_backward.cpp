@@ -9,6 +9,7 @@
 #include "entry.h"
 #include "gate.h"
 #include "spectral.h"
+#include "tap_check.h"
 
 namespace bconv::BCONV_ISA {
 namespace {
@@ -24,6 +25,7 @@ class BackwardPass : SpectralPass {
         result_plane_(output_planes() + (chunked_ ? input_planes_ : 0)),
         filter_rows_(output_planes() * kLanes),
         mirrored_{-args.rows.dilation, -args.columns.dilation},
+        geometry_(tiling_, tiling_.images * tiling_.per_image(), area_),
         filters_(bins_, filter_rows_, input_planes_),
         grad_filters_(filters_),
         chunks_(args.chunk, bins_, {outputs_, branches_}, input_planes_) {
@@ -32,6 +34,11 @@ class BackwardPass : SpectralPass {
       if (chunked_) chunks_.reserve(arena, args.block, args.threads);
       if (wants_input_ && !chunked_) filters_.reserve(arena);
       if (wants_weights_ && !chunked_) grad_filters_.reserve(arena, args.teams);
+      if (wants_weights_) {
+        energies_ = arena.take<Vec>(filter_rows_ * input_planes_);
+        doubted_ = arena.take<bool>(filter_rows_ * input_planes_);
+        tap_repairs_.reserve(arena, args.threads, TapRepair::scratch_size(taps_, area_));
+      }
       bias_sums_.reserve(arena, args.teams, output_planes());
     });
     bias_sums_.clear(args.teams);
@@ -39,6 +46,7 @@ class BackwardPass : SpectralPass {
 
   void run() const {
     Transform transform = my_transform();
+    RowRepair repair = my_repair();
     if (wants_input_ && !chunked_) transform_weights(transform);
     run_blocks(
         wants_input_ ? tiling_.colours() : 1, bins_,
@@ -56,10 +64,11 @@ class BackwardPass : SpectralPass {
         [&](const Seat& seat, Index number) {
           const Group in(inputs_, number);
           if (wants_input_ && in.count) {
-            drain(transform, seat.tile, in, slot(seat).planes(result_plane_ + in.first));
+            drain(transform, repair, seat, in, slot(seat).planes(result_plane_ + in.first));
           }
         });
     if (wants_weights_ && !chunked_) recover_weights(transform);
+    if (wants_weights_) repair_weights();
 #pragma omp single nowait
     bias_sums_.write(args_);
   }
@@ -101,39 +110,90 @@ class BackwardPass : SpectralPass {
       }
     }
     each_filter([&](Index branch, FilterSlice slice, Index row) {
-      recover_filters(transform, args_.grad_weight[branch], slice, mirrored_, scale_,
-                      grad_filters_.row(row).planes(slice.first_vector));
+      recover(transform, branch, slice, row, grad_filters_.row(row).planes(slice.first_vector),
+              false);
     });
+#pragma omp barrier
+  }
+
+  void recover(Transform& transform, Index branch, const FilterSlice& slice, Index row,
+               const Spectra& from, bool accumulate) const {
+    TapCheck checks[kGroupVectors];
+    recover_filters(
+        transform, args_.grad_weight[branch], slice, mirrored_, scale_, from, accumulate,
+        [&](Index v, Index i, Index j, Vec tap) { return checks[v].see(geometry_, i, j, tap); });
+    for (Index v = 0; v < slice.vectors; ++v) {
+      const Index filter = (slice.first_vector + v) * filter_rows_ + row;
+      energies_[filter] = from.at(v, energy_bin_)->re + (accumulate ? energies_[filter] : Vec{});
+      doubted_[filter] = checks[v].has_doubts(geometry_, root_of(energies_[filter]));
+    }
+  }
+
+  void repair_weights() const {
+#pragma omp for schedule(static, 1) nowait
+    for (Index unit = 0; unit < output_planes() * input_planes_; ++unit) {
+      const Index plane = unit / input_planes_, vector = unit % input_planes_;
+      TapRepair repair(geometry_, args_.grad_weight[plane % branches_], plane / branches_, vector,
+                       area_, tap_repairs_.mine());
+      for (int lane = 0; lane < lanes_in_use(outputs_, plane / branches_); ++lane) {
+        const Index filter = vector * filter_rows_ + plane * kLanes + lane;
+        if (doubted_[filter]) repair.add(lane, root_of(energies_[filter]));
+      }
+      repair.run(
+          tiling_, 0, tiling_.images * tiling_.per_image(),
+          [&](const Tile& tile, Index row, Vec* to) {
+            read_plane(tile, plane, row, 0, tile.columns.outputs, to);
+          },
+          [&](const Tile& tile, Index row, Vec* to) {
+            gather_pixels(args_.x, input_run(tile, vector, row), to);
+          });
+    }
+  }
+
+  // Part of a row of one of g's planes.
+  void read_plane(const Tile& tile, Index plane, Index row, Index first, Index length,
+                  Vec* to) const {
+    Vec unused;
+    const Line wanted{to, 1}, other{&unused, 0};
+    const bool second = plane % branches_;
+    read_gated(args_, output_run(tile, plane / branches_, row).part(first, length),
+               second ? other : wanted, second ? wanted : other, [](int, Vec) {});
   }
 
   void transform_grad(Transform& transform, const Tile& tile, Group group, Spectra to) const {
-    const Span rows = tile.rows, columns = tile.columns;
-    RangeWatch::Plane watches[kGroupVectors];
-    transform.forward(group.count * branches_, {0, rows.outputs, args_.rows.stride}, to,
-                      [&](Index i, Lines lines) {
-                        for (Index v = 0; v < group.count; ++v) {
-                          const Run run = output_run(tile, group.first + v, i);
-                          const Lines strided = lines.every(args_.columns.stride);
-                          RangeWatch::Plane watch = watches[v];
-                          read_gated(args_, run, strided(v * branches_), strided(v * branches_ + 1),
-                                     [&](Vec value) { watch.see(value); });
-                          watches[v] = watch;
-                        }
-                      });
-    const Index values = group.channels * rows.outputs * columns.outputs;
-    raise_flags(tile, RangeWatch::flags(watches, group.count, values, kGradientSpreadLimit));
+    const Placement rows{0, tile.rows.outputs, args_.rows.stride};
+    Norm norms[kGroupVectors][2];
+    transform.forward(group.count * branches_, rows, to, [&](Index i, const Lines& all) {
+      const Lines lines = all.every(args_.columns.stride);
+      for (Index v = 0; v < group.count; ++v) {
+        Norm pair[2] = {norms[v][0], norms[v][1]};
+        read_gated(args_, output_run(tile, group.first + v, i), lines(v * branches_),
+                   lines(v * branches_ + 1), [&](int branch, Vec g) { pair[branch].see(g); });
+        norms[v][0] = pair[0];
+        norms[v][1] = pair[1];
+      }
+    });
+    for (Index plane = 0; plane < group.count * branches_; ++plane) {
+      *to.at(plane, energy_bin_) = {norms[plane / branches_][plane % branches_].value(), Vec{}};
+    }
+  }
+
+  // x takes on g's unit, so that their products add up over the tiles.
+  void both_to_energies(const Block& block, Matrix g, Matrix x) const {
+    to_energies(block, g, output_planes());
+    for (Index tile = 0; tile < block.tiles && wants_weights_; ++tile) {
+      for (Index plane = 0; plane < input_planes_; ++plane) {
+        Vec& norm = x.at(tile, plane)->re;
+        norm = energy(norm, unit(block, tile));
+      }
+    }
   }
 
   void multiply(const Block& block, Index bin) const {
     const Index tiles = block.tiles;
     const FilterSpectra sums = grad_filters_.copy(block.team);
     const Matrix g = slots_at(block, bin, 0), x = slots_at(block, bin, output_planes());
-    for (Index tile = 0; tile < tiles; ++tile) {
-      if (!(args_.tile_flags[block.first + tile] & kSkipped)) continue;
-      for (Index plane = 0; plane < output_planes() + input_planes_; ++plane) {
-        *g.at(tile, plane) = Complex{};
-      }
-    }
+    if (bin == energy_bin_) both_to_energies(block, g, x);
     if (bin == 0 && args_.grad_bias[0]) add_to_biases(block, g);
     if (chunked_) return chunks_.pack_bin(g, tiles, bin);
 
@@ -163,8 +223,7 @@ class BackwardPass : SpectralPass {
                         mirrored_, scale_, to);
     };
     const auto recover_weight = [&](Index row, Index plane, Spectra from) {
-      recover_filters(transform, args_.grad_weight[branch_of(row)], {output_of(row), plane, 1},
-                      mirrored_, scale_, from, block.round > 0);
+      recover(transform, branch_of(row), {output_of(row), plane, 1}, row, from, block.round > 0);
     };
     const Index parts = chunks_.column_parts();
     const Index end = wants_weights_ ? parts * (1 + chunks_.row_parts()) : parts;
@@ -187,26 +246,47 @@ class BackwardPass : SpectralPass {
     }
   }
 
-  void drain(Transform& transform, const Tile& tile, Group group, Spectra from) const {
-    const Span rows = tile.rows, columns = tile.columns;
-    invert(transform, tile, group.count, {rows.input_position, rows.inputs},
-           {columns.input_position, columns.inputs}, from, [&](Index i, Lines lines) {
-             for (Index v = 0; v < group.count; ++v) {
-               const Line line = lines(v, columns.input_position);
-               const Run run{tile.image, group.first + v, rows.first_input + i, columns.first_input,
-                             columns.inputs};
-               write_sum(args_.grad_x, args_.addend, run, [=](Index j) { return line[j]; });
-             }
-           });
+  // Where tiles overlap, each one's share is checked on its own.
+  void drain(Transform& transform, RowRepair& repair, const Seat& seat, Group group,
+             Spectra from) const {
+    const Tile& tile = seat.tile;
+    Noise noises[kGroupVectors];
+    const Vec no_biases[kGroupVectors] = {};
+    invert_columns(transform, seat, group.count, from, noises);
+    const RowCheck<Gate::kNone> check(group.count, noises, no_biases, kGradientTolerance);
+    const Sources sources{tiling_.rows.reach(tile.rows, true),
+                          tiling_.columns.reach(tile.columns, true), Planes{outputs_, branches_},
+                          [&](Index plane, Index row, Index first, Index length, Vec* to) {
+                            read_plane(tile, plane, row, first, length, to);
+                          },
+                          [&](Index plane, Index lane, Index) {
+                            return std::pair(args_.weight[plane % branches_],
+                                             output_of(plane * kLanes + lane));
+                          }};
+    const Placement rows{tile.rows.input_position, tile.rows.inputs};
+    transform.inverse_rows(group.count, rows, [&](Index i, const Lines& all) {
+      const Lines lines = all.from(tile.columns.input_position);
+      repair(check, sources, group.first, i, lines);
+      for (Index v = 0; v < group.count; ++v) {
+        const Line line = lines(v);
+        write_sum(args_.grad_x, args_.addend, input_run(tile, group.first + v, i),
+                  [=](Index j) { return line[j]; });
+      }
+    });
   }
 
   const ConvBackward& args_;
   const bool wants_input_, wants_weights_;
   const Index input_planes_, result_plane_, filter_rows_;
   const TapSteps mirrored_;
+  const TapGeometry geometry_;
   FilterSpectra filters_, grad_filters_;
   ChunkedProducts chunks_;
   BiasSums bias_sums_;
+  // For each vector of inputs and each row of the filters' matrices.
+  Vec* energies_ = nullptr;
+  bool* doubted_ = nullptr;
+  PerThread<Vec> tap_repairs_;
 };
 
 }  // namespace

@@ -33,6 +33,7 @@ class ForwardPass : SpectralPass {
 
   void run() const {
     Transform transform = my_transform();
+    RowRepair repair = my_repair();
     if (!filters_ready_ && !chunked_) transform_weights(transform);
     run_blocks(
         1, bins_,
@@ -46,8 +47,10 @@ class ForwardPass : SpectralPass {
         [&](const Block& block) { multiply_chunks(transform, block); },
         [&](const Seat& seat, Index number) {
           const Group group(outputs_, number);
-          if (group.count)
-            drain(transform, seat.tile, group, slot(seat).planes(group.first * branches_));
+          if (!group.count) return;
+          const Spectra from = slot(seat).planes(group.first * branches_);
+          branches_ == 2 ? drain<Gate::kProduct>(transform, repair, seat, group, from)
+                         : drain<Gate::kRelu>(transform, repair, seat, group, from);
         });
   }
 
@@ -63,7 +66,8 @@ class ForwardPass : SpectralPass {
     }
   }
 
-  void transform_weight(Transform& transform, Index branch, FilterSlice slice, Spectra to) const {
+  void transform_weight(Transform& transform, Index branch, const FilterSlice& slice,
+                        const Spectra& to) const {
     transform_filters(transform, with_outputs_along_lanes(args_.weight[branch]), slice, steps_,
                       scale_, to);
   }
@@ -82,6 +86,7 @@ class ForwardPass : SpectralPass {
   void multiply(const Block& block, Index bin) const {
     const Index tiles = block.tiles;
     const Matrix inputs = slots_at(block, bin, 0, branches_);
+    if (bin == energy_bin_) to_energies(block, inputs, vectors_for(inputs_));
     if (chunked_) return chunks_.pack_bin(inputs, tiles, bin);
     Prefetcher prefetcher;
     if (bin + 1 < bins_) {
@@ -93,15 +98,35 @@ class ForwardPass : SpectralPass {
                       slots_at(block, bin, 0), false, prefetcher);
   }
 
-  void drain(Transform& transform, const Tile& tile, Group group, Spectra from) const {
-    const Span rows = tile.rows, columns = tile.columns;
-    invert(transform, tile, group.count * branches_, {0, rows.outputs, args_.rows.stride},
-           {0, columns.outputs, args_.columns.stride}, from, [&](Index i, Lines lines) {
-             for (Index v = 0; v < group.count; ++v) {
-               const Run run = output_run(tile, group.first + v, i);
-               write_gated(args_, run, lines(v * branches_), lines(v * branches_ + 1));
-             }
-           });
+  template <Gate kGate>
+  void drain(Transform& transform, RowRepair& repair, const Seat& seat, Group group,
+             Spectra from) const {
+    const Tile& tile = seat.tile;
+    const Index planes = group.count * branches_;
+    Noise noises[kGroupPlanes];
+    Vec biases[kGroupPlanes];
+    invert_columns(transform, seat, planes, from, noises);
+    for (Index plane = 0; plane < planes; ++plane) {
+      biases[plane] = bias_of(args_, plane % branches_, group.first + plane / branches_);
+    }
+    const RowCheck<kGate> check(group.count, noises, biases, kOutputTolerance);
+    const Sources sources{
+        tiling_.rows.reach(tile.rows), tiling_.columns.reach(tile.columns), Planes{inputs_, 1},
+        [&](Index plane, Index row, Index first, Index length, Vec* to) {
+          gather_pixels(args_.x, input_run(tile, plane, row).part(first, length), to);
+        },
+        [&](Index plane, Index lane, Index branch) {
+          return std::pair(with_outputs_along_lanes(args_.weight[branch]), plane * kLanes + lane);
+        }};
+    const Placement rows{0, tile.rows.outputs, args_.rows.stride};
+    transform.inverse_rows(planes, rows, [&](Index i, const Lines& all) {
+      const Lines lines = all.every(args_.columns.stride);
+      repair(check, sources, group.first, i, lines);
+      for (Index v = 0; v < group.count; ++v) {
+        const Run run = output_run(tile, group.first + v, i);
+        write_gated(args_, run, lines(v * branches_), lines(v * branches_ + 1));
+      }
+    });
   }
 
   const ConvForward& args_;

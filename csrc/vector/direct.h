@@ -98,8 +98,7 @@ class DirectPass : protected Pass {
     for (Index i = 0; i < rows.inputs; ++i) {
       Vec* row = slots + slot_row(seat.number, rows.input_position + i) + columns.input_position;
       for (Index v = group.first; v < group.first + group.count; ++v) {
-        visit(Run{seat.tile.image, v, rows.first_input + i, columns.first_input, columns.inputs},
-              row + v * plane_size_);
+        visit(input_run(seat.tile, v, i), row + v * plane_size_);
       }
     }
   }

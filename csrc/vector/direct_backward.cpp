@@ -79,7 +79,7 @@ class DirectBackwardPass : DirectPass {
       for (Index v = group.first; v < group.first + group.count; ++v) {
         Vec* row = g_of(seat.block) + plane_start(v * branches_) + strip_row(seat.number, i);
         read_gated(args_, output_run(seat.tile, v, i), {row, kStripVectors},
-                   {row + 1, kStripVectors}, [](Vec) {});
+                   {row + 1, kStripVectors}, [](int, Vec) {});
       }
     }
   }

@@ -2,6 +2,7 @@
 // runs along the lanes, and the other numbers the images.
 #pragma once
 
+#include "noise.h"
 #include "pixels.h"
 #include "transform.h"
 
@@ -28,7 +29,7 @@ struct FilterSlice {
 class TapRows {
  public:
   template <class T>
-  TapRows(const Images<T>& bank, FilterSlice slice)
+  TapRows(const Images<T>& bank, const FilterSlice& slice)
       : slice_(slice),
         height_(bank.height),
         width_(bank.width),
@@ -51,42 +52,57 @@ class TapRows {
 
  private:
   static constexpr Index kLongest = 64;
-  const FilterSlice slice_;
+  const FilterSlice& slice_;
   const Index height_, width_, together_;
   Index first_ = 0, end_ = 0;
   Vec taps_[kGroupVectors][kLongest];
 };
 
+// The bin after the last gets the filters' energies.
 inline void transform_filters(Transform& transform, const Images<const float>& bank,
-                              FilterSlice slice, TapSteps steps, float scale, Spectra spectra) {
+                              const FilterSlice& slice, TapSteps steps, float scale,
+                              const Spectra& spectra) {
   const Placement rows{0, bank.height, steps.down}, columns{0, bank.width, steps.across};
   const Index width = transform.width;
   TapRows staged(bank, slice);
-  transform.forward(slice.vectors, rows, spectra, [&](Index row, Lines lines) {
+  Norm norms[kGroupVectors];
+  transform.forward(slice.vectors, rows, spectra, [&](Index row, const Lines& lines) {
     const bool fresh = staged.starts_run(row);
     for (Index v = 0; v < slice.vectors; ++v) {
       if (fresh) gather_pixels(bank, staged.run(v), staged.taps(v));
       const Line line = lines(v);
       const Vec* taps = staged.taps(v, row);
-      for (Index tap = 0; tap < columns.count; ++tap)
+      Norm norm = norms[v];
+      for (Index tap = 0; tap < columns.count; ++tap) {
+        norm.see(taps[tap]);
         line[columns.at(tap, width)] = scale * taps[tap];
+      }
+      norms[v] = norm;
     }
   });
+  for (Index v = 0; v < slice.vectors; ++v) {
+    *spectra.at(v, transform.bins()) = {energy(norms[v].value()), Vec{}};
+  }
 }
 
-inline void recover_filters(Transform& transform, const Images<float>& bank, FilterSlice slice,
-                            TapSteps steps, float scale, Spectra spectra, bool accumulate = false) {
+// Stores finish(v, row, column, tap) for each tap.
+template <class Finish>
+void recover_filters(Transform& transform, const Images<float>& bank, const FilterSlice& slice,
+                     TapSteps steps, float scale, const Spectra& spectra, bool accumulate,
+                     Finish&& finish) {
   const Placement rows{0, bank.height, steps.down}, columns{0, bank.width, steps.across};
   const Index width = transform.width;
   TapRows staged(bank, slice);
-  transform.inverse(slice.vectors, rows, spectra, [&](Index row, Lines lines) {
+  transform.inverse_columns(slice.vectors, spectra, [](Index, const Complex*, Index) {});
+  transform.inverse_rows(slice.vectors, rows, [&](Index row, const Lines& lines) {
     const bool fresh = staged.starts_run(row);
     for (Index v = 0; v < slice.vectors; ++v) {
       if (fresh && accumulate) gather_pixels(read_only(bank), staged.run(v), staged.taps(v));
       const Line line = lines(v);
       Vec* taps = staged.taps(v, row);
       for (Index tap = 0; tap < columns.count; ++tap) {
-        taps[tap] = scale * line[columns.at(tap, width)] + (accumulate ? taps[tap] : Vec{});
+        const Vec earlier = accumulate ? taps[tap] : Vec{};
+        taps[tap] = finish(v, row, tap, scale * line[columns.at(tap, width)] + earlier);
       }
       if (staged.ends_run(row)) scatter_pixels(bank, staged.run(v), staged.taps(v));
     }

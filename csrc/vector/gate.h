@@ -7,13 +7,17 @@
 
 namespace bconv::BCONV_ISA {
 
+inline Vec bias_of(const ConvForward& args, Index branch, Index vector) {
+  const float* biases = args.bias[branch];
+  return biases ? load(biases + vector * kLanes, lanes_in_use(args.y.channels, vector)) : Vec{};
+}
+
 // Adds the biases, keeps the branches if asked to, and writes u·v or relu(u), plus the addend.
 inline void write_gated(const ConvForward& args, const Run& run, const Line u, const Line v) {
   for (Index branch = 0; branch < args.branches; ++branch) {
     const Line line = branch ? v : u;
-    if (const float* biases = args.bias[branch]) {
-      const Vec bias =
-          load(biases + run.vector * kLanes, lanes_in_use(args.y.channels, run.vector));
+    if (args.bias[branch]) {
+      const Vec bias = bias_of(args, branch, run.vector);
       for (Index j = 0; j < run.length; ++j) line[j] += bias;
     }
     if (args.kept[branch].data)
@@ -26,7 +30,7 @@ inline void write_gated(const ConvForward& args, const Run& run, const Line u, c
   }
 }
 
-// The branches' gradients. see(value) is shown one value for each pixel, which stands for both.
+// The branches' gradients. see(branch, value) is shown each.
 template <class See>
 BCONV_INLINE void read_gated(const ConvBackward& args, const Run run, const Line for_u,
                              const Line for_v, See&& see) {
@@ -35,17 +39,15 @@ BCONV_INLINE void read_gated(const ConvBackward& args, const Run run, const Line
   if (args.branches == 1) {
     for (Index j = 0; j < run.length; ++j) {
       const Vec g = grad[j];
-      see(for_u[j] = u[j] <= 0 ? Vec{} : g);
+      see(0, for_u[j] = u[j] <= 0 ? Vec{} : g);
     }
     return;
   }
   const PixelReader v(args.kept[1], run, staging[2]);
   for (Index j = 0; j < run.length; ++j) {
     const Vec g = grad[j], of_u = g * v[j], of_v = g * u[j];
-    for_u[j] = of_u;
-    for_v[j] = of_v;
-    // The odd weight keeps U = −V from cancelling.
-    see(of_u + 0.7310586f * of_v);
+    see(0, for_u[j] = of_u);
+    see(1, for_v[j] = of_v);
   }
 }
 

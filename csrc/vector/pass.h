@@ -52,6 +52,11 @@ inline Run output_run(const Tile& tile, Index vector, Index row) {
           tile.columns.outputs};
 }
 
+inline Run input_run(const Tile& tile, Index vector, Index row) {
+  return {tile.image, vector, tile.rows.first_input + row, tile.columns.first_input,
+          tile.columns.inputs};
+}
+
 template <class AnyPass>
 void run_on_threads(const AnyPass& pass, int threads) {
 #pragma omp parallel num_threads(threads)

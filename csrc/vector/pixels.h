@@ -7,7 +7,7 @@
 namespace bconv::BCONV_ISA {
 
 // One thread takes 32 channels at a time: whole cache lines, and scratch that fits L2.
-constexpr Index kGroupVectors = 32 / kLanes;
+constexpr Index kGroupVectors = 32 / kLanes, kGroupPlanes = 2 * kGroupVectors;
 
 // One row of one plane, in a kernel's own memory.
 struct Line {
@@ -19,6 +19,8 @@ struct Line {
 // Consecutive pixels of one row, for one vector of channels.
 struct Run {
   Index image, vector, row, column, length;
+
+  Run part(Index first, Index count) const { return {image, vector, row, column + first, count}; }
 };
 
 constexpr Index kLongestRun = round_up(kLargestTransform, kLanes);
@@ -85,9 +87,7 @@ class PixelReader {
 template <class Visit>
 BCONV_INLINE void in_parts(const Run& run, Visit&& visit) {
   for (Index done = 0; done < run.length; done += kLongestRun) {
-    visit(
-        Run{run.image, run.vector, run.row, run.column + done, min(kLongestRun, run.length - done)},
-        done);
+    visit(run.part(done, min(kLongestRun, run.length - done)), done);
   }
 }
 

@@ -170,6 +170,53 @@ BCONV_INLINE void transpose(Vec (&rows)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(rows);
 }
 
+// Lane i < Count is the sum of the lanes of rows[i]. Count is a power of two. Spoils the rows.
+template <int Size = 1, int Count>
+BCONV_INLINE Vec sum_of_each(Vec (&rows)[Count]) {
+  unroll<ceil_div(Count, 2 * Size)>([&](int pair) BCONV_INLINE_LAMBDA {
+    Vec &row = rows[2 * Size * pair], other = rows[(2 * Size * pair + Size) % Count];
+    swap_blocks<Size>(row, other, std::make_integer_sequence<int, kLanes>{});
+    row += other;
+  });
+  if constexpr (2 * Size < kLanes) return sum_of_each<2 * Size>(rows);
+  return rows[0];
+}
+
+template <int Size = kLanes / 2>
+BCONV_INLINE float largest(Vec value) {
+  Vec other = value;
+  swap_blocks<Size>(value, other, std::make_integer_sequence<int, kLanes>{});
+  value = other > value ? other : value;
+  if constexpr (Size > 1) return largest<Size / 2>(value);
+  return value[0];
+}
+
+// One bit for each lane of a comparison's result.
+BCONV_INLINE unsigned lane_bits(IntVec mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+#endif
+}
+
+BCONV_INLINE bool any(IntVec mask) { return lane_bits(mask); }
+
+BCONV_INLINE Vec magnitude(Vec value) { return Vec(IntVec(value) & 0x7fffffff); }
+
+BCONV_INLINE Vec square_root(Vec value) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, value);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(value);
+#else
+  unroll<kLanes>([&](int lane) BCONV_INLINE_LAMBDA { value[lane] = __builtin_sqrtf(value[lane]); });
+  return value;
+#endif
+}
+
 BCONV_INLINE Complex operator+(Complex a, Complex b) { return {a.re + b.re, a.im + b.im}; }
 BCONV_INLINE Complex operator-(Complex a, Complex b) { return {a.re - b.re, a.im - b.im}; }
 BCONV_INLINE Complex operator*(float s, Complex a) { return {s * a.re, s * a.im}; }

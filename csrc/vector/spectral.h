@@ -2,30 +2,34 @@
 //
 // A block's tiles are transformed, each into its own slot; the threads of a team divide the
 // frequencies and multiply; then the slots are inverted. So the filters' spectra are read once per
-// block. A slot's results overwrite its inputs, to stay in cache.
+// block. A slot's results overwrite its inputs, to stay in cache. The last bin holds energies, from
+// which each result's noise follows; see noise.h.
 #pragma once
 
 #include "chunked.h"
 #include "filters.h"
 #include "pass.h"
-#include "range.h"
+#include "row_repair.h"
 
 namespace bconv::BCONV_ISA {
-
-constexpr Index kGroupPlanes = 2 * kGroupVectors;
 
 class SpectralPass : protected Pass {
  protected:
   template <class Args>
   explicit SpectralPass(const Args& conv)
       : Pass(conv),
-        bins_(bins_of(conv.rows.transform, conv.columns.transform)),
-        scale_(1.0f / float(conv.rows.transform * conv.columns.transform)) {}
+        energy_bin_(bins_of(conv.rows.transform, conv.columns.transform)),
+        bins_(energy_bin_ + 1),
+        area_(conv.rows.transform * conv.columns.transform),
+        taps_(conv.weight[0].height * conv.weight[0].width),
+        scale_(1.0f / float(area_)) {}
 
   void reserve(Arena& arena, Index slot_planes, Index packed_planes) {
     const Index slots = round_up(conv_.block, kBlockRows);
     slot_planes_ = slot_planes;
     slots_ = arena.take<Complex>(conv_.teams * slots * slot_planes * plane_stride());
+    units_ = arena.take<float>(conv_.teams * conv_.block);
+    repairs_.reserve(arena, conv_.threads, RowRepair::scratch_size(taps_));
     if (!chunked_) packed_.reserve(arena, conv_.threads, slots * packed_planes);
     scratch_.reserve(
         arena, conv_.threads,
@@ -35,6 +39,8 @@ class SpectralPass : protected Pass {
   Transform my_transform() const {
     return {conv_.rows.transform, conv_.columns.transform, kGroupPlanes, scratch_.mine()};
   }
+
+  RowRepair my_repair() const { return RowRepair(repairs_.mine()); }
 
   Spectra slot(const Seat& seat) const { return slot(seat.block, seat.number); }
   Spectra slot(const Block& block, Index number) const {
@@ -58,46 +64,55 @@ class SpectralPass : protected Pass {
     prefetcher.add(slot(block, 0).at(0, bin), plane_stride(), block.tiles * slot_planes_);
   }
 
-  // Several threads may hold channels of one tile.
-  void raise_flags(const Tile& tile, std::uint8_t flags) const {
-    if (flags) __atomic_fetch_or(conv_.tile_flags + tile.number, flags, __ATOMIC_RELAXED);
-  }
-
+  // The energy bin gets the channels' norms.
   void transform_input(Transform& transform, const Tile& tile, Group group, Spectra to) const {
     const Span rows = tile.rows, columns = tile.columns;
-    RangeWatch::Plane watches[kGroupVectors];
-    transform.forward(
-        group.count, {rows.input_position, rows.inputs}, to, [&](Index i, Lines lines) {
-          for (Index v = 0; v < group.count; ++v) {
-            const Line line = lines(v, columns.input_position);
-            RangeWatch::Plane watch = watches[v];
-            const Run run{tile.image, group.first + v, rows.first_input + i, columns.first_input,
-                          columns.inputs};
-            read_pixels(conv_.x, run, [&](Index j, Vec pixel) { watch.see(line[j] = pixel); });
-            watches[v] = watch;
-          }
-        });
-    const Index values = group.channels * rows.inputs * columns.inputs;
-    raise_flags(tile, RangeWatch::flags(watches, group.count, values, kInputSpreadLimit));
+    Norm norms[kGroupVectors];
+    transform.forward(group.count, {rows.input_position, rows.inputs}, to,
+                      [&](Index i, const Lines& lines) {
+                        for (Index v = 0; v < group.count; ++v) {
+                          const Line line = lines(v, columns.input_position);
+                          Norm norm = norms[v];
+                          read_pixels(conv_.x, input_run(tile, group.first + v, i),
+                                      [&](Index j, Vec pixel) { norm.see(line[j] = pixel); });
+                          norms[v] = norm;
+                        }
+                      });
+    for (Index v = 0; v < group.count; ++v) *to.at(v, energy_bin_) = {norms[v].value(), Vec{}};
   }
 
-  // The inverse of a tile's result: emit(i, lines), with `columns` of each row ready for use.
-  template <class Emit>
-  void invert(Transform& transform, const Tile& tile, Index planes, Placement rows,
-              Placement columns, Spectra from, Emit&& emit) const {
-    const Index noisy_planes = conv_.tile_flags[tile.number] & kSparse ? planes : 0;
-    NoiseFloor floors[kGroupPlanes];
-    for (Index plane = 0; plane < noisy_planes; ++plane) floors[plane] = {from, plane, bins_};
-    transform.inverse(planes, rows, from, [&](Index i, Lines all) {
-      const Lines lines = all.every(columns.step);
-      for (Index plane = 0; plane < noisy_planes; ++plane) {
-        floors[plane].clear(lines(plane, columns.first), columns.count);
+  // Turns each tile's norms into energies, in units of its largest, so that any scale is in range.
+  void to_energies(const Block& block, Matrix norms, Index planes) const {
+    for (Index tile = 0; tile < block.tiles; ++tile) {
+      Vec most = Vec{} + 0x1p-126f;
+      for (Index plane = 0; plane < planes; ++plane) {
+        const Vec norm = norms.at(tile, plane)->re;
+        most = norm > most ? norm : most;
       }
-      emit(i, lines);
+      unit(block, tile) = largest(most);
+      for (Index plane = 0; plane < planes; ++plane) {
+        Vec& norm = norms.at(tile, plane)->re;
+        norm = energy(norm, 1 / unit(block, tile));
+      }
+    }
+  }
+
+  float& unit(const Block& block, Index tile) const {
+    return units_[block.team * conv_.block + tile];
+  }
+
+  // The first half of the inverse of a tile's result, and the noise in each of its planes.
+  void invert_columns(Transform& transform, const Seat& seat, Index planes, Spectra from,
+                      Noise* noises) const {
+    for (Index plane = 0; plane < planes; ++plane) {
+      noises[plane] = {from.at(plane, energy_bin_)->re, unit(seat.block, seat.number), area_};
+    }
+    transform.inverse_columns(planes, from, [&](Index plane, const Complex* bins, Index count) {
+      noises[plane].see(bins, count);
     });
   }
 
-  const Index bins_;
+  const Index energy_bin_, bins_, area_, taps_;
   const float scale_;
 
  private:
@@ -105,6 +120,8 @@ class SpectralPass : protected Pass {
 
   Complex* slots_ = nullptr;
   Index slot_planes_ = 0;
+  float* units_ = nullptr;
+  PerThread<Vec> repairs_;
   PerThread<Packed> packed_;
   PerThread<Complex> scratch_;
 };

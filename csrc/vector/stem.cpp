@@ -3,12 +3,14 @@
 // A thread takes a frame from its bytes to its pooled map alone, one plane at a time, so the
 // full-size map lives in L2. Three colours would leave most lanes idle, so a frame's transform
 // has a lane for each colour of each tile. With so few channels a column's product is made just
-// before it is inverted, or just after it is transformed.
+// before it is inverted, or just after it is transformed. Results are checked against
+// their noise as the convolution's are, and each spectrum ends in the bin for that.
 #include "arena.h"
 #include "entry.h"
 #include "filters.h"
 #include "pool.h"
-#include "tiles.h"
+#include "row_repair.h"
+#include "tap_check.h"
 
 namespace bconv::BCONV_ISA {
 namespace {
@@ -29,9 +31,12 @@ class StemPass {
         height_(stem.frames.height),
         width_(stem.frames.width),
         vectors_(vectors_for(channels)),
-        bins_(bins_of(stem.rows.transform, stem.columns.transform)),
-        scale_(kByteScale / float(stem.rows.transform * stem.columns.transform)),
-        tiling_{1,
+        energy_bin_(bins_of(stem.rows.transform, stem.columns.transform)),
+        bins_(energy_bin_ + 1),
+        area_(stem.rows.transform * stem.columns.transform),
+        taps_(filter_height * filter_width),
+        scale_(kByteScale / float(area_)),
+        tiling_{stem.frames.count,
                 {stem.rows, height_, height_, filter_height},
                 {stem.columns, width_, width_, filter_width}},
         frame_planes_(vectors_for(tiling_.per_image() * kFrameChannels)) {}
@@ -64,7 +69,8 @@ class StemPass {
       for (Index t = 0; t < tiles; ++t) in_plane[t] = tiling_[first_tile + t];
 
       const Spectra to{frames_.mine() + plane * bins_, bins_, 1};
-      transform.forward(1, {0, transform.height}, to, [&](Index position, Lines lines) {
+      Norm norm;
+      transform.forward(1, {0, transform.height}, to, [&](Index position, const Lines& lines) {
         std::uint8_t bytes[kLargestTransform][kMostTiles * kFrameChannels] = {};
         for (Index t = 0; t < tiles; ++t) {
           const Span rows = in_plane[t].rows, columns = in_plane[t].columns;
@@ -79,9 +85,20 @@ class StemPass {
         }
         for (Index j = 0; j < transform.width; ++j) {
           const IntVec pixel = load_bytes(&bytes[j][first_lane % kFrameChannels], kLanes);
-          lines(0)[j] = __builtin_convertvector(pixel, Vec);
+          norm.see(lines(0)[j] = __builtin_convertvector(pixel, Vec));
         }
       });
+      *to.at(0, energy_bin_) = {energy(norm.value(), kByteScale), Vec{}};
+    }
+  }
+
+  // Part of a row of a tile, with a lane for each colour.
+  void read_frame(Index image, const Tile& tile, Index row, Index first, Index length,
+                  Vec* to) const {
+    const Run run{image, 0, tile.rows.first_input + row, tile.columns.first_input + first, length};
+    const std::uint8_t* from = start_of(stem_.frames, run);
+    for (Index j = 0; j < length; ++j, from += kFrameChannels) {
+      to[j] = kByteScale * __builtin_convertvector(load_bytes(from, kFrameChannels), Vec);
     }
   }
 
@@ -104,7 +121,7 @@ class StemPass {
   }
 
   const Stem& stem_;
-  const Index height_, width_, vectors_, bins_;
+  const Index height_, width_, vectors_, energy_bin_, bins_, area_, taps_;
   const float scale_;
   const Tiling tiling_;
   const Index frame_planes_;
@@ -119,6 +136,7 @@ class StemForwardPass : StemPass {
     Arena::build([&](Arena& arena) {
       reserve(arena);
       rings_.reserve(arena, args.threads, ring_size(args.y.width));
+      repairs_.reserve(arena, args.threads, RowRepair::scratch_size(taps_));
       filters_ = arena.take<Complex>(filters_size());
     });
   }
@@ -131,6 +149,7 @@ class StemForwardPass : StemPass {
       transform_filters(transform, with_outputs_along_lanes(args_.weight), {colour, vector, 1},
                         {1, 1}, scale_, filters_of(filters_, vector, colour));
     }
+    RowRepair repair(repairs_.mine());
     // With fewer frames than threads, several threads share out one frame's planes.
     const Index parts = min(vectors_, max(1, args_.threads / max(1, args_.frames.count)));
 #pragma omp for schedule(dynamic) nowait
@@ -138,49 +157,71 @@ class StemForwardPass : StemPass {
       const Index image = unit / parts;
       transform_frame(transform, image);
       for (Index vector = unit % parts; vector < vectors_; vector += parts) {
-        for (Index t = 0; t < tiling_.per_image(); ++t) convolve(transform, tiling_[t], vector);
-        pool({image, vector});
+        bool finite = true;
+        for (Index t = 0; t < tiling_.per_image(); ++t) {
+          finite &= convolve(transform, repair, tiling_[t], {image, vector});
+        }
+        finite ? pool<false>({image, vector}) : pool<true>({image, vector});
       }
     }
     finish_streams();
   }
 
  private:
-  void convolve(Transform& transform, const Tile& tile, Index vector) const {
+  Vec bias(Index vector) const {
+    return load(args_.bias + vector * kLanes, lanes_in_use(args_.y.channels, vector));
+  }
+
+  // False if the result may hold a NaN.
+  bool convolve(Transform& transform, RowRepair& repair, const Tile& tile, PlaneId id) const {
     LaneSpectrum colours[kFrameChannels];
     find_colours(tile, colours);
-    const Complex* filters = filters_of(filters_, vector).data;
+    const Complex* filters = filters_of(filters_, id.vector).data;
+    const auto product = [&](Index bin) BCONV_INLINE_LAMBDA {
+      Complex sum{};
+      unroll<kFrameChannels>([&](int colour) BCONV_INLINE_LAMBDA {
+        sum = add_product(sum, colours[colour], bin, filters[bin * kFrameChannels + colour]);
+      });
+      return sum;
+    };
+    Noise noise(product(energy_bin_).re, 1, area_);
     for (Index column = 0; column < transform.columns(); ++column) {
       const Index first = transform.first_bin(column), end = transform.first_bin(column + 1);
       Complex products[kLargestTransform + 2];
-      for (Index bin = first; bin < end; ++bin) {
-        Complex sum{};
-        unroll<kFrameChannels>([&](int colour) BCONV_INLINE_LAMBDA {
-          sum = add_product(sum, colours[colour], bin, filters[bin * kFrameChannels + colour]);
-        });
-        products[bin - first] = sum;
-      }
+      for (Index bin = first; bin < end; ++bin) products[bin - first] = product(bin);
+      noise.see(products, end - first);
       transform.inverse_column(0, column, products, 1);
     }
-    transform.inverse_rows(1, {0, tile.rows.outputs}, [&](Index i, Lines lines) {
+    const Vec offset = bias(id.vector);
+    const RowCheck<Gate::kNone> check(1, &noise, &offset, kOutputTolerance);
+    const Sources sources{tiling_.rows.reach(tile.rows), tiling_.columns.reach(tile.columns),
+                          Planes{kFrameChannels, 1},
+                          [&](Index, Index row, Index first, Index length, Vec* to) {
+                            read_frame(id.image, tile, row, first, length, to);
+                          },
+                          [&](Index, Index colour, Index) {
+                            return std::pair(with_outputs_along_lanes(args_.weight), colour);
+                          }};
+    transform.inverse_rows(1, {0, tile.rows.outputs}, [&](Index i, const Lines& lines) {
+      repair(check, sources, id.vector, i, lines);
       Vec* to = map_row(tile, i);
       const Line line = lines(0);
       for (Index j = 0, length = tile.columns.outputs; j < length; ++j) to[j] = line[j];
     });
+    return check.finite;
   }
 
-  // Only a non-finite weight can make a NaN, and it fills the plane, so none needs looking for.
+  template <bool MayHoldNan>
   void pool(PlaneId id) const {
     const Vec* map = maps_.mine();
     const auto row_at = [&](Index row) { return map + row * width_; };
-    const Vec bias =
-        load(args_.bias + id.vector * kLanes, lanes_in_use(args_.y.channels, id.vector));
-    PooledPlane<false>(height_, width_, args_.window, id, rings_.mine())
-        .forward(row_at, bias, args_.y, args_.argmax);
+    PooledPlane<MayHoldNan>(height_, width_, args_.window, id, rings_.mine())
+        .forward(row_at, bias(id.vector), args_.y, args_.argmax);
   }
 
   const StemForward& args_;
   PerThread<Winner> rings_;
+  PerThread<Vec> repairs_;
   Complex* filters_;
 };
 
@@ -192,6 +233,7 @@ class StemBackwardPass : StemPass {
     Arena::build([&](Arena& arena) {
       reserve(arena);
       sums_.reserve(arena, args.threads, filters_size());
+      repairs_.reserve(arena, args.threads, TapRepair::scratch_size(taps_, area_));
     });
   }
 
@@ -209,12 +251,11 @@ class StemBackwardPass : StemPass {
     std::memset(static_cast<void*>(sums), 0, filters_size() * sizeof(Complex));
     std::memset(grad_bias, 0, channels * sizeof(float));
 
-    const Index end = images * (part + 1) / args_.parts;
-    for (Index image = images * part / args_.parts; image < end; ++image) {
+    const Index first = images * part / args_.parts, end = images * (part + 1) / args_.parts;
+    for (Index image = first; image < end; ++image) {
       transform_frame(transform, image);
       for (Index vector = 0; vector < vectors_; ++vector) {
-        const Vec total = unpool(args_.grad, args_.argmax, args_.window, {image, vector}, height_,
-                                 width_, maps_.mine());
+        const Vec total = fill_map({image, vector});
         float* const biases = grad_bias + vector * kLanes;
         const int lanes = lanes_in_use(channels, vector);
         store(biases, load(biases, lanes) + total, lanes);
@@ -228,36 +269,77 @@ class StemBackwardPass : StemPass {
     grad_weight.data = start_of(grad_weight, {part * channels, 0, 0, 0, 0});
     grad_weight.count = channels;
     for (Index vector = 0; vector < vectors_; ++vector) {
-      for (Index colour = 0; colour < kFrameChannels; ++colour) {
-        recover_filters(transform, with_outputs_along_lanes(grad_weight), {colour, vector, 1},
-                        {1, 1}, scale_, filters_of(sums, vector, colour));
-      }
+      recover(transform, grad_weight, vector, first * tiling_.per_image(),
+              end * tiling_.per_image());
     }
+  }
+
+  Vec fill_map(PlaneId id) const {
+    return unpool(args_.grad, args_.argmax, args_.window, id, height_, width_, maps_.mine());
+  }
+
+  void recover(Transform& transform, const Images<float>& grad_weight, Index vector,
+               Index first_tile, Index end_tile) const {
+    const TapGeometry geometry(tiling_, end_tile - first_tile, area_);
+    Vec terms[kLanes] = {};
+    bool doubts = false;
+    for (Index colour = 0; colour < kFrameChannels; ++colour) {
+      const Spectra from = filters_of(sums_.mine(), vector, colour);
+      TapCheck check;
+      recover_filters(transform, with_outputs_along_lanes(grad_weight), {colour, vector, 1}, {1, 1},
+                      scale_, from, false, [&](Index, Index i, Index j, Vec tap) {
+                        return check.see(geometry, i, j, tap);
+                      });
+      terms[colour] = root_of(from.at(0, energy_bin_)->re);
+      doubts |= check.has_doubts(geometry, terms[colour]);
+    }
+    if (!doubts) return;
+    transpose(terms);
+    TapRepair repair(geometry, grad_weight, vector, 0, area_, repairs_.mine());
+    for (int lane = 0; lane < lanes_in_use(grad_weight.count, vector); ++lane) {
+      repair.add(lane, terms[lane]);
+    }
+    Index mapped = -1;
+    repair.run(
+        tiling_, first_tile, end_tile,
+        [&](const Tile& tile, Index row, Vec* to) {
+          if (std::exchange(mapped, tile.image) != tile.image) fill_map({tile.image, vector});
+          std::memcpy(to, map_row(tile, row), tile.columns.outputs * sizeof(Vec));
+        },
+        [&](const Tile& tile, Index row, Vec* to) {
+          read_frame(tile.image, tile, row, 0, tile.columns.inputs, to);
+        });
   }
 
   void correlate(Transform& transform, const Tile& tile, Complex* sums) const {
     LaneSpectrum colours[kFrameChannels];
     find_colours(tile, colours);
-    transform.forward_rows(1, {0, tile.rows.outputs}, [&](Index i, Lines lines) {
+    Norm norms[2];  // neither waits for the other's sums
+    transform.forward_rows(1, {0, tile.rows.outputs}, [&](Index i, const Lines& lines) {
       const Vec* from = map_row(tile, i);
       const Line line = lines(0);
-      for (Index j = 0, length = tile.columns.outputs; j < length; ++j) line[j] = from[j];
+      Norm norm = norms[i % 2];
+      for (Index j = 0, length = tile.columns.outputs; j < length; ++j) norm.see(line[j] = from[j]);
+      norms[i % 2] = norm;
     });
+    const auto add = [&](Index bin, Complex grad) BCONV_INLINE_LAMBDA {
+      unroll<kFrameChannels>([&](int colour) BCONV_INLINE_LAMBDA {
+        Complex& sum = sums[bin * kFrameChannels + colour];
+        sum = add_product(sum, colours[colour], bin, grad);
+      });
+    };
+    add(energy_bin_, {energy(norms[0].value()) + energy(norms[1].value()), Vec{}});
     for (Index column = 0; column < transform.columns(); ++column) {
       const Index first = transform.first_bin(column), end = transform.first_bin(column + 1);
       Complex grad[kLargestTransform + 2];
       transform.forward_column(0, column, grad, 1);
-      for (Index bin = first; bin < end; ++bin) {
-        unroll<kFrameChannels>([&](int colour) BCONV_INLINE_LAMBDA {
-          Complex& sum = sums[bin * kFrameChannels + colour];
-          sum = add_product(sum, colours[colour], bin, grad[bin - first]);
-        });
-      }
+      for (Index bin = first; bin < end; ++bin) add(bin, grad[bin - first]);
     }
   }
 
   const StemBackward& args_;
   PerThread<Complex> sums_;
+  PerThread<Vec> repairs_;
 };
 
 }  // namespace

@@ -13,6 +13,35 @@ struct Span {
   Index input_position;  // of first_input in the tile
 };
 
+// Which of a tile's inputs each of its outputs is a sum of or, if transposed, the other way round.
+struct Reach {
+  Span span;
+  Index taps, stride, dilation;
+  bool transposed;
+
+  Index results() const { return transposed ? span.inputs : span.outputs; }
+
+  // Negative if the tap meets nothing.
+  Index source(Index result, Index tap) const {
+    if (!transposed) {
+      const Index input = result * stride + tap * dilation - span.input_position;
+      return input < span.inputs ? input : -1;
+    }
+    Index output = result + span.input_position - tap * dilation;
+    if (stride > 1) output = output % stride ? -1 : output / stride;
+    return output < span.outputs ? output : -1;
+  }
+
+  // One bit for each.
+  std::uint64_t sources(Index result) const {
+    std::uint64_t bits = 0;
+    for (Index tap = 0; tap < taps; ++tap) {
+      if (const Index found = source(result, tap); found >= 0) bits |= std::uint64_t{1} << found;
+    }
+    return bits;
+  }
+};
+
 class TiledAxis {
  public:
   TiledAxis(const Axis& axis, Index inputs, Index outputs, Index taps)
@@ -21,6 +50,7 @@ class TiledAxis {
         axis_(axis),
         inputs_(inputs),
         outputs_(outputs),
+        taps_(taps),
         halo_((taps - 1) * axis.dilation) {}
 
   const Index tiles;
@@ -37,9 +67,24 @@ class TiledAxis {
     return {first_output, outputs, begin, end - begin, begin - origin};
   }
 
+  Reach reach(Span span, bool transposed = false) const {
+    return {span, taps_, axis_.stride, axis_.dilation, transposed};
+  }
+
+  // One bit for each tap that meets an input.
+  std::uint64_t taps_in_use() const {
+    std::uint64_t bits = 0;
+    for (Index tap = 0; tap < taps_; ++tap) {
+      const Index offset = tap * axis_.dilation - axis_.padding;
+      const Index output = offset < 0 ? ceil_div(-offset, axis_.stride) : 0;
+      bits |= std::uint64_t{output < outputs_ && output * axis_.stride + offset < inputs_} << tap;
+    }
+    return bits;
+  }
+
  private:
   const Axis axis_;
-  const Index inputs_, outputs_, halo_;
+  const Index inputs_, outputs_, taps_, halo_;
 };
 
 struct Tile {

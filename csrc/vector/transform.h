@@ -43,6 +43,7 @@ struct Lines {
     return {data + 2 * (plane * width + first_column), 2 * step};
   }
   Lines every(Index columns) const { return {data, width, columns}; }
+  Lines from(Index column) const { return {data + 2 * column * step, width, step}; }
 };
 
 constexpr Index real_columns_of(Index width) { return 2 - width % 2; }
@@ -68,6 +69,7 @@ class Transform {
   const Index height, width;
 
   Index bins() const { return bins_of(height, width); }
+  Index area() const { return height * width; }
   Index columns() const { return ceil_div(width, 2); }
   Index first_bin(Index column) const {
     return column ? bins() - (columns() - column) * height : 0;
@@ -75,7 +77,7 @@ class Transform {
 
   // fill(i, lines) sets the samples of the i-th placed row, the same ones in each; all else is 0.
   template <class Fill>
-  void forward_rows(Index planes, Placement rows, Fill&& fill) {
+  void forward_rows(Index planes, const Placement& rows, Fill&& fill) {
     std::memset(static_cast<void*>(pairs_), 0, planes * width * sizeof(Complex));
     clear_other_rows(planes, rows);
     for (Index i = 0; i < rows.count; i += 2) {
@@ -112,7 +114,7 @@ class Transform {
 
   // Calls emit(i, lines) with the i-th placed row, times height·width.
   template <class Emit>
-  void inverse_rows(Index planes, Placement rows, Emit&& emit) {
+  void inverse_rows(Index planes, const Placement& rows, Emit&& emit) {
     for (Index i = 0; i < rows.count; i += 2) {
       const bool paired = i + 1 < rows.count;
       const Index first = rows.at(i, height), second = rows.at(i + paired, height);
@@ -125,19 +127,20 @@ class Transform {
   }
 
   template <class Fill>
-  void forward(Index planes, Placement rows, Spectra spectra, Fill&& fill) {
+  void forward(Index planes, const Placement& rows, const Spectra& spectra, Fill&& fill) {
     forward_rows(planes, rows, fill);
     each_column(planes, spectra, [&](Index plane, Index column, Complex* bins) {
       forward_column(plane, column, bins, spectra.bin_stride);
     });
   }
 
-  template <class Emit>
-  void inverse(Index planes, Placement rows, Spectra spectra, Emit&& emit) {
+  // see(plane, bins, count) is shown each column's bins first.
+  template <class See>
+  void inverse_columns(Index planes, const Spectra& spectra, See&& see) {
     each_column(planes, spectra, [&](Index plane, Index column, Complex* bins) {
+      see(plane, bins, first_bin(column + 1) - first_bin(column));
       inverse_column(plane, column, bins, spectra.bin_stride);
     });
-    inverse_rows(planes, rows, emit);
   }
 
  private:
@@ -150,7 +153,7 @@ class Transform {
 
   // In the order that follows the spectra through memory.
   template <class Visit>
-  void each_column(Index planes, Spectra spectra, Visit&& visit) const {
+  void each_column(Index planes, const Spectra& spectra, Visit&& visit) const {
     const bool by_plane = spectra.bin_stride < spectra.plane_stride;
     for (Index outer = 0; outer < (by_plane ? planes : columns()); ++outer) {
       for (Index inner = 0; inner < (by_plane ? columns() : planes); ++inner) {
@@ -169,7 +172,7 @@ class Transform {
   }
 
   // Filters fill the same few rows time after time, so the zeros around them are written once.
-  void clear_other_rows(Index planes, Placement rows) {
+  void clear_other_rows(Index planes, const Placement& rows) {
     std::uint64_t filled = 0;
     for (Index i = 0; i < rows.count; ++i) filled |= std::uint64_t{1} << rows.at(i, height);
     if (filled == filled_rows_ && planes <= cleared_planes_) return;

@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 from unittest import mock
 
 import pytest
@@ -10,14 +11,16 @@ from hypothesis import given, strategies as st
 from torch.nn.grad import conv2d_weight
 
 from bconv import _cpu, bconv2d
-from bconv.ops import operator
+from bconv.ops import operator, relu_conv2d
 from bconv.ops.cpu import conv, direct, native, plan, shapes, spectral
 from tests.oracle import (
     TOLERANCE,
+    assert_accurate_by_region,
     assert_close,
     assert_matches,
     both,
     channels_last,
+    conv_relu,
     output_and_gradients,
     two_convs,
 )
@@ -93,6 +96,16 @@ def test_an_outlier_in_one_group_of_channels(instruction_set, monkeypatch, trans
     assert_close(pairs[1][0][1, :, 4:], pairs[1][1][1, :, 4:])
 
 
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize("width", [7, 20, 48])
+def test_blank_and_dim_columns_at_a_stride(instruction_set, monkeypatch, width, stride):
+    force_plan(monkeypatch, (12, width), block=1, teams=1)
+    x, u, v, *_ = inputs(1, 5, 8, 44)
+    x[..., 12:24] *= 1e-5
+    x[..., 30:] = 0
+    assert_accurate_by_region(bconv2d, two_convs, [x, u, v], padding=2, stride=(1, stride))
+
+
 @pytest.mark.parametrize("wanted", range(5))
 @pytest.mark.parametrize("way", [{}, {"chunk": (1, 1)}, {"direct": True}])
 def test_one_gradient_alone(cpu_kernels, monkeypatch, way, wanted):
@@ -121,7 +134,7 @@ def test_any_geometry_under_any_candidate_plan(instruction_set, set_threads, dat
     inputs, outputs = draw(8 if groups > 1 else 1, 40), draw(1, 70 // groups)
     x = torch.randn(draw(1, 3), groups * inputs, draw(9, 20), draw(7, 60))
     if data.draw(st.booleans()):
-        x[0, -1, 3, 3] = 1e4  # a spectral tile with it goes to torch
+        x[0, -1, 3, 3] = 1e4  # the rest of its tile is computed again
     layouts = st.sampled_from([torch.contiguous_format, torch.channels_last])
     weights = [
         torch.randn(groups * outputs, inputs, *taps).contiguous(memory_format=data.draw(layouts))
@@ -146,6 +159,56 @@ def test_any_geometry_under_any_candidate_plan(instruction_set, set_threads, dat
         else:  # so few gradients can all cancel, so their error is held against the terms summed
             scale = max(expected.norm(), summed.sum().sqrt())
             assert (actual - expected).norm() <= TOLERANCE * scale
+
+
+def spoil(images, draw):
+    """Adds spikes, dim and blank patches, sparse channels and unequal scales."""
+
+    def patch():
+        starts = [draw(0, side - 1) for side in images.shape[2:]]
+        return ..., *(slice(start, start + draw(1, 20)) for start in starts)
+
+    for _ in range(draw(0, 3)):
+        channels = images[:, draw(0, images.shape[1] - 1) :][:, : draw(1, 2) ** 6]
+        kind = draw(0, 5)
+        if kind == 0:
+            channels[patch()][..., 0, 0] = 10.0 ** draw(1, 8)
+        elif kind == 1:
+            images[patch()] *= 10 ** (draw(-16, 8) / 2)
+        elif kind == 2:
+            channels[patch()] = 0
+        elif kind == 3:
+            channels *= torch.rand_like(channels) < 10.0 ** draw(-3, -1)
+        elif kind == 4:
+            images *= 10 ** (torch.randn(images.shape[1], 1, 1) * draw(1, 2) / 2)
+        else:
+            images.abs_()
+    return images
+
+
+@given(st.integers(0, 10**6))
+def test_any_values_are_accurate_in_every_region(instruction_set, set_threads, seed):
+    random = Random(seed)
+    draw = random.randint
+
+    def spectral_plan(task):
+        return random.choice([p for p in plan.candidate_plans(task) if not p.direct])
+
+    torch.manual_seed(seed)
+    set_threads(draw(1, 3))
+    inputs, outputs, taps = draw(1, 36), draw(1, 36), (draw(2, 7), draw(2, 7))
+    x = spoil(torch.randn(draw(1, 3), inputs, draw(13, 34), draw(13, 60)), draw)
+    weights = [spoil(torch.randn(outputs, inputs, *taps), draw) for _ in range(draw(1, 2))]
+    biases = [torch.randn(outputs) * 10.0 ** draw(-6, 0) for _ in weights] if draw(0, 1) else []
+    options = {
+        "stride": (1, random.choice([1, 1, 2, 3])),
+        "padding": (draw(0, 7), draw(0, 3)),
+        "dilation": (random.choice([1, 1, 2]), 1),
+    }
+    functions = (bconv2d, two_convs) if len(weights) == 2 else (relu_conv2d, conv_relu)
+    grad = spoil(torch.randn_like(torch.conv2d(x, weights[0], **options)), draw)
+    with mock.patch.object(conv, "choose_plan", spectral_plan):
+        assert_accurate_by_region(*functions, [x, *weights, *biases], grad, **options)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", None])
@@ -192,13 +255,6 @@ def test_recomputed_parts_add_up_in_float32(cpu_kernels, monkeypatch):
     u, v = (torch.ones_like(x[:1], requires_grad=True) for _ in range(2))
     bconv2d(x, u, v).sum().backward()
     assert u.grad.item() == 512  # bfloat16 stops counting at 256
-
-
-def test_ordinary_values_never_leave_the_kernels(monkeypatch):
-    monkeypatch.setattr(torch.nn.functional, "conv2d", None)
-    monkeypatch.setattr(conv, "_add_skipped", None)
-    (y, *_), _ = output_and_gradients(bconv2d, inputs(64, 32, 16, 16), **SAME)
-    assert y.isfinite().all()
 
 
 def test_repeats_bit_for_bit_also_from_several_threads(cpu_kernels):

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given, strategies as st
 
 from bconv.ops import conv_pool_stem, max_pool2d
-from tests.oracle import assert_matches, both, channels_last, marked
+from tests.oracle import assert_matches, both, channels_last, marked, plain_stem
 
 WINDOWS = [(7, 2, 3), (7, 2, 0), (3, 2, 1), (2, 3, 0), (16, 5, 8), (1, 1, 0)]
 
@@ -42,12 +42,6 @@ def test_pool_on_drawn_shapes(instruction_set, data):
     least = max(1, size - 2 * padding)
     x = torch.randn(draw(1, 2), draw(1, 20), draw(least, 40), draw(least, 120))
     assert_same_pooling(x, (size, draw(1, 3), padding))
-
-
-def plain_stem(frames, weight, bias, **window):
-    images = frames.permute(0, 3, 1, 2).to(weight.dtype) / 255
-    convolved = F.conv2d(images, weight, bias, padding=[side // 2 for side in weight.shape[2:]])
-    return F.max_pool2d(convolved, *window.values())
 
 
 @pytest.mark.parametrize(

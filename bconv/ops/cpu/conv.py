@@ -1,4 +1,4 @@
-"""The convolution. Tiles that the spectral kernels skip, for a NaN or an outlier, go to torch."""
+"""The convolution."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,7 +13,6 @@ from bconv.ops.conv import ConvCall
 from bconv.ops.cpu import native
 from bconv.ops.cpu.plan import choose_plan, expected_gain, has_plan
 from bconv.ops.cpu.shapes import LARGEST_TILE, AxisShape, ConvShape, Plan, Task
-from bconv.ops.gate import gate_gradients
 from bconv.ops.torch_conv import is_one_product
 
 # How much faster PyTorch is in bfloat16 than in float32. The kernels compute in float32.
@@ -91,12 +90,7 @@ def _forward(call: ConvCall, plan: Plan, out: Tensor, branches: list[Tensor]) ->
     biases = [None if bias is None else bias.float().contiguous() for bias in call.biases()]
     addend = call.x if call.residual else None
     arguments = (biases, addend, out, branches, plan.reuses_filters)
-    skipped = _launch(_cpu.conv_forward, call, plan, *arguments)
-    if skipped is not None:
-        samples = _samples_with(skipped)
-        out[samples], stacked = call._replace(x=call.x[samples]).output_and_kept()
-        for branch, values in zip(branches, call.split(stacked), strict=False):
-            branch[samples] = values
+    _launch(_cpu.conv_forward, call, plan, *arguments)
 
 
 def _backward(
@@ -109,13 +103,11 @@ def _backward(
     if grad_x is not None and not _meets_each_input_once(call, plan):
         addend = grad_x.zero_() if addend is None else grad_x.copy_(addend)
     arguments = (grad, branches, addend, grad_x, *sums)
-    skipped = _launch(_cpu.conv_backward, call, plan, *arguments)
+    _launch(_cpu.conv_backward, call, plan, *arguments)
     for wanted, totals in zip((weight_outs, bias_outs), sums, strict=True):
         for out, total in zip(wanted, totals, strict=False):
             if out is not None and out is not total:
                 out.copy_(total)
-    if skipped is not None:
-        _add_skipped(call, plan, skipped, grad, branches, outs)
 
 
 def _meets_each_input_once(call: ConvCall, plan: Plan) -> bool:
@@ -123,45 +115,12 @@ def _meets_each_input_once(call: ConvCall, plan: Plan) -> bool:
     return max(call.stride) == 1 and (plan.tiles == (1, 1) or call.weight_u.shape[2:] == (1, 1))
 
 
-def _launch(
-    kernel: Callable[..., None], call: ConvCall, plan: Plan, *arguments: Any
-) -> Tensor | None:
-    """Returns a mask [sample, tile row, tile column] of the tiles it skipped, if there are any."""
-    flags = bytearray(call.x.shape[0] * plan.tiles[0] * plan.tiles[1])
+def _launch(kernel: Callable[..., None], call: ConvCall, plan: Plan, *arguments: Any) -> None:
     schedule = (plan.block, plan.teams, int(plan.banded), *plan.chunk)
-    tiling = (plan.rows, plan.columns, schedule, flags)
+    tiling = (plan.rows, plan.columns, schedule)
     native.launch(
         kernel, plan.direct, call.x, call.weights(), *tiling, *arguments, isa=_instruction_set(call)
     )
-    if plan.direct or not any(value & _cpu.TILE_SKIPPED for value in set(flags)):
-        return None
-    tiles = torch.frombuffer(flags, dtype=torch.uint8).view(-1, *plan.tiles)
-    return (tiles & _cpu.TILE_SKIPPED).bool()
-
-
-def _samples_with(skipped: Tensor) -> Tensor:
-    return skipped.flatten(1).any(1).nonzero().flatten()
-
-
-def _add_skipped(
-    call: ConvCall,
-    plan: Plan,
-    skipped: Tensor,
-    grad: Tensor,
-    branches: list[Tensor],
-    outs: Gradients,
-) -> None:
-    samples = _samples_with(skipped)
-    mask = skipped[samples].unsqueeze(1)
-    for axis, step in ((2, plan.rows.step), (3, plan.columns.step)):
-        mask = mask.index_select(axis, torch.arange(grad.shape[axis], device="cpu") // step)
-    gated = gate_gradients(grad[samples], [branch[samples] for branch in branches])
-    shares = call._replace(x=call.x[samples]).gradients_from(
-        [torch.where(mask, each, 0) for each in gated], [out is not None for out in outs]
-    )
-    for position, (out, share) in enumerate(zip(outs, shares, strict=True)):
-        if out is not None and share is not None:
-            out[samples if position == 0 else ...] += share
 
 
 def _float_sums(outs: Gradients, like: Tensor | None = None) -> list[Tensor]:

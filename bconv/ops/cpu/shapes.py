@@ -25,10 +25,6 @@ class AxisShape(NamedTuple):
     def outputs(self) -> int:
         return (self.inputs + 2 * self.padding - self.extent()) // self.stride + 1
 
-    def may_see_only_padding(self) -> bool:
-        """A window can lie beyond the map, or its taps on both sides of it."""
-        return self.padding >= self.extent() or (self.taps > 1 and self.inputs < self.dilation)
-
 
 class ConvShape(NamedTuple):
     batch: int

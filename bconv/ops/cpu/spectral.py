@@ -21,9 +21,6 @@ REUSE_BYTES = 16 << 20
 
 
 def plans(task: Task) -> Iterator[Plan]:
-    # Such a window must give zero. A transform's noise there would open a ReLU.
-    if task.shape.rows.may_see_only_padding() or task.shape.columns.may_see_only_padding():
-        return
     # Tiles far from square waste more on their halo than square ones of the same area.
     pairs = list(itertools.product(axis_choices(task.shape.rows), axis_choices(task.shape.columns)))
     squarish = [
@@ -105,8 +102,19 @@ def _footprint(task: Task, plan: Plan) -> tuple[int, int]:
     else:
         filters = (1 + task.backward * plan.teams) * task.lanes * inputs * outputs
     scratch = task.threads * 2 * GROUP_CHANNELS // task.lanes
-    plane_bytes = 8 * task.lanes * (plan.bins() + 1)
-    return plan.teams * slot * plane_bytes, (filters + scratch) * plane_bytes
+    plane_bytes = 8 * task.lanes * (plan.bins() + 2)
+    fixed = (filters + scratch) * plane_bytes + _repair_bytes(task, plan)
+    return plan.teams * slot * plane_bytes, fixed
+
+
+def _repair_bytes(task: Task, plan: Plan) -> int:
+    """As in csrc/vector/row_repair.h and tap_check.h."""
+    taps, vector = task.lanes * task.shape.taps(), 4 * task.lanes
+    each_thread, shared = max(1 << 20, 2 * taps * vector), 0
+    if task.backward:
+        each_thread += (plan.rows.transform * plan.columns.transform + 3 * taps) * vector
+        shared = task.lanes * math.prod(task.planes()) * (vector + 1)
+    return task.threads * each_thread + shared
 
 
 def _most_tiles(task: Task, plan: Plan) -> int:

@@ -1,0 +1,128 @@
+// Finds the results of a transform that its noise could spoil, a row at a time.
+//
+// A pixel is inexact if, summed over its channels, the squared error that the noise causes exceeds
+// tolerance² times the squared result. For u·v that error is u·noise(v) and v·noise(u). A single
+// value is near zero if the noise alone could have made it. A NaN or an infinity, in the values or
+// in their noise, fails the first test.
+#pragma once
+
+#include "noise.h"
+#include "transform.h"
+
+namespace bconv::BCONV_ISA {
+
+// A spike's noise is not spread evenly, and one 4×4 region can get ten times its share. These keep
+// even that one within the promised 1e-4 and 1e-3.
+constexpr float kOutputTolerance = 5e-6f, kGradientTolerance = 1e-4f;
+
+enum class Gate { kNone, kRelu, kProduct };
+
+// One bit for each pixel of a tile's row.
+using Pixels = std::uint64_t;
+
+template <Gate kGate>
+class RowCheck {
+ public:
+  static constexpr int kBranches = kGate == Gate::kProduct ? 2 : 1;
+
+  // Of planes v·branches + b, for up to a group's vectors.
+  RowCheck(Index vectors, const Noise* noises, const Vec* biases, float tolerance)
+      : vectors(vectors), near_zero_(kPeak * tolerance * kPeak * tolerance) {
+    for (Index v = 0; v < vectors; ++v) weights_[v] = Vec{} + 1;
+    for (Index branch = 0; branch < kBranches; ++branch) {
+      Vec levels[kGroupVectors];
+      for (Index v = 0; v < vectors; ++v) {
+        const Index plane = v * kBranches + branch;
+        const Vec noise = noises[plane].value(), least = 0x1p-24f * magnitude(biases[plane]);
+        levels[v] = noise < least ? least : noise;
+        scales_[plane] = levels[v] == 0 ? Vec{} : tolerance / levels[v];
+        offsets_[plane] = levels[v] == 0 ? Vec{} + kExact : biases[plane] * scales_[plane];
+        finite &= !any(!(noise < kInfinity));
+      }
+      normalise(levels);
+      for (Index v = 0; v < vectors; ++v) weights_[v] *= levels[v];
+    }
+    normalise(weights_);
+    Vec total[1] = {};
+    for (Index v = 0; v < vectors; ++v) total[0] += weights_[v] *= weights_[v];
+    // Where both branches read zero, the error is the product of their noises.
+    needed_ = kGate == Gate::kNone      ? sum_of_each(total)[0]
+              : kGate == Gate::kProduct ? near_zero_
+                                        : 0;
+  }
+
+  const Index vectors;
+  bool finite = true;
+
+  struct Findings {
+    Pixels inexact;
+    bool any_near_zero;
+  };
+
+  BCONV_INLINE Findings operator()(const Lines& lines, Index length) const {
+    Vec least[2] = {Vec{} + kInfinity, Vec{} + kInfinity};
+    Pixels inexact = 0;
+    if (length < kAtOnce) {
+      for (Index j = 0; j < length; ++j) inexact |= check<1>(lines.from(j), least) << j;
+    } else {
+      for (Index j = 0; j < length; j += kAtOnce) {
+        const Index first = min(j, length - kAtOnce);
+        inexact |= check<kAtOnce>(lines.from(first), least) << first;
+      }
+    }
+    return {inexact, any((least[0] < near_zero_) | (least[1] < near_zero_))};
+  }
+
+  IntVec near_zero(Index plane, Vec value) const {
+    const Vec ratio = value * scales_[plane] + offsets_[plane];
+    return ratio * ratio < near_zero_;
+  }
+
+ private:
+  // The largest noise in a tile, over its root mean square.
+  static constexpr float kPeak = 64;
+  static constexpr int kAtOnce = min(8, kLanes);
+  // The ratio of a lane without noise.
+  static constexpr float kExact = 1e3f;
+
+  // The largest becomes 1. None becomes 0, so a branch is still judged where the other is all zero.
+  void normalise(Vec* values) const {
+    Vec most{};
+    for (Index v = 0; v < vectors; ++v) most = values[v] > most ? values[v] : most;
+    const float top = largest(most);
+    for (Index v = 0; v < vectors; ++v) {
+      const Vec share = top == 0 ? Vec{} + 1 : values[v] / top;
+      values[v] = share < 0x1p-100f ? Vec{} + 0x1p-100f : share;
+    }
+  }
+
+  // In ratios a and b of a value to noise / tolerance, which keeps all squares within range.
+  template <int Count>
+  BCONV_INLINE Pixels check(Lines lines, Vec (&least)[2]) const {
+    Vec margins[Count] = {};
+    for (Index v = 0; v < vectors; ++v) {
+      const Index first = v * kBranches, last = first + kBranches - 1;
+      const Line us = lines(first), vs = lines(last);
+      unroll<Count>([&](int j) BCONV_INLINE_LAMBDA {
+        const Vec a = us[j] * scales_[first] + offsets_[first], aa = a * a;
+        Vec margin = aa, smaller = aa;
+        if constexpr (kGate == Gate::kRelu) margin = a < 0 ? 0 * a : aa - 1;
+        if constexpr (kGate == Gate::kProduct) {
+          const Vec b = vs[j] * scales_[last] + offsets_[last], bb = b * b;
+          margin = aa * bb - (aa + bb);
+          smaller = aa < bb ? aa : bb;
+        }
+        least[j % 2] = least[j % 2] < smaller ? least[j % 2] : smaller;
+        margins[j] += weights_[v] * margin;
+      });
+    }
+    const Vec sums = sum_of_each(margins);
+    return lane_bits(!((sums >= needed_) & (sums < kInfinity))) & ((1 << Count) - 1);
+  }
+
+  const float near_zero_;
+  float needed_;
+  Vec scales_[kGroupPlanes], offsets_[kGroupPlanes], weights_[kGroupVectors];
+};
+
+}  // namespace bconv::BCONV_ISA
