@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from .launch import Launch, cdiv
 from .triton_internals import compile_for
 
-# The most that one block may ask for, by compute capability.
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
-
 
 @dataclass(frozen=True)
 class Binary:

@@ -23,6 +23,7 @@ from torch import Tensor
 from .entry import job
 from .fallback import sum_taps
 from .gate import IDENTITY, Epilogue, Outputs, finish_tile
+from .generation import generation_of
 from .indexing import (
     Dense,
     Size,
@@ -38,7 +39,6 @@ from .indexing import (
 )
 from .launch import Dots, block_for, cdiv, launch, split_run
 from .precision import dot, on_tensor_cores, via_registers
-from .triton_internals import INTERPRETED, target_capability
 
 
 class Tile(NamedTuple):
@@ -141,6 +141,10 @@ def convolve(
     pixels = pixel_count(epilogue.out) // planes
     block_columns = _fit(columns, 16, tile.columns)
     block_k = _fit(depth, 16, _step(source, tf32))
+    # Where operands go through registers, the pipeline has a buffer less than it has stages.
+    buffered = (tile.stages - 1) * (tile.rows + block_columns) * block_k * source.element_size()
+    if not generation_of(source.device).fits_twice(buffered):
+        block_k //= 2
     blocks = cdiv(pixels, tile.rows) * len(packed) * cdiv(columns, block_columns)
     steps = blocks * cdiv(depth, block_k)
     launch(
@@ -179,6 +183,7 @@ def _weight_gradient_kernel(
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TF32: tl.constexpr,
+    TRANSPOSES: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -192,7 +197,6 @@ def _weight_gradient_kernel(
     last = tl.minimum(first + run, top + pixels)
     group = matrix % source.groups
     sums = tl.full((BLOCK_K, BLOCK_COLUMNS), 0, tl.float32)
-    TRANSPOSES: tl.constexpr = TF32 and (INTERPRETED or target_capability() == 90)
     for start in tl.range(first, last, BLOCK_P, num_stages=1 if TRANSPOSES else None):
         pixel = start + tl.arange(0, BLOCK_P).to(INDEX)[:, None]
         n, h, w = unravel(pixel, gated.height, gated.width)
@@ -241,6 +245,7 @@ def weight_gradient_partials(
         CHANNELS=channels,
         COLUMNS=columns,
         TF32=tf32,
+        TRANSPOSES=tf32 and generation_of(source.device).reads_shared_operands,
         BLOCK_P=block_p,
         BLOCK_COLUMNS=block_columns,
         BLOCK_K=block_k,

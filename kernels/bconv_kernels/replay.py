@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from .generation import assuming, generation_of
 from .launch import Job, Launch, record, recording, without_autocast
 from .triton_internals import INTERPRETED, bind, compiling_on_threads, parameters_of, stream_reader
 from .workspace import lay_out, storages_of
@@ -151,7 +152,7 @@ class Replay(_Launches):
     def __init__(self, function: Callable[..., None], arguments: Sequence[Any]) -> None:
         device = next(a.device for a in arguments if isinstance(a, Tensor))
         stand_ins = [_on_meta(a) if isinstance(a, Tensor) else a for a in arguments]
-        with record() as launches:
+        with assuming(generation_of(device)), record() as launches:
             function(*stand_ins)
         places = {
             a.untyped_storage(): (position, -a.data_ptr())

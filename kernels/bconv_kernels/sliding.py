@@ -18,10 +18,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .entry import job
+from .generation import generation_of
 from .indexing import Dense, Window, dense
 from .launch import PROGRAMS_TO_FILL_GPU, Dots, block_for, cdiv, launch
 from .precision import dot, narrow, via_registers
-from .triton_internals import INTERPRETED, target_capability
 
 # Eight slots of 32 columns are the widest wgmma, and half of a thread's registers.
 BLOCK_LINES = 64
@@ -136,8 +136,16 @@ def slide(source: Tensor, packed: Tensor, window: Window, out: Tensor, tf32: boo
     groups, columns = len(packed) // len(source), packed.shape[1]
     channels, lines = source.shape[1] // groups, source.shape[3]
     slots, block_c = block_for(window.height), block_for(channels, smallest=16)
-    # At most 32 KB of weights, so that several programs share a multiprocessor.
-    block_columns = block_for(columns, 16, 32 if block_c * source.element_size() <= 128 else 16)
+    generation, row_bytes = generation_of(source.device), block_c * source.element_size()
+    # At most 32 KB of weights, so that several programs share a multiprocessor, or 16 KB if they
+    # have to pass through registers.
+    widest = 128 if generation.reads_shared_operands else 64
+    block_columns = block_for(columns, 16, 32 if row_bytes <= widest else 16)
+    # With one slot no sum outlives a step, and Triton 3.6 fails to pipeline the loop.
+    stages = 1 if slots == 1 else 4 if row_bytes <= 128 else 3
+    buffered = row_bytes * (slots * block_columns + (stages - 1) * BLOCK_LINES)
+    if stages > 2 and not generation.fits_twice(buffered):
+        stages -= 1
     programs = cdiv(lines, BLOCK_LINES) * len(packed) * cdiv(columns, block_columns)
     steps = programs * source.shape[2]
     launch(
@@ -156,8 +164,7 @@ def slide(source: Tensor, packed: Tensor, window: Window, out: Tensor, tf32: boo
         BLOCK_LINES=BLOCK_LINES,
         BLOCK_COLUMNS=block_columns,
         BLOCK_C=block_c,
-        # With one slot no sum outlives a step, and Triton 3.6 fails to pipeline the loop.
-        num_stages=1 if slots == 1 else 4 if block_c * source.element_size() <= 128 else 3,
+        num_stages=stages,
     )
 
 
@@ -173,6 +180,7 @@ def _slide_gradient_kernel(
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TF32: tl.constexpr,
+    TRANSPOSES: tl.constexpr,
     ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
@@ -192,7 +200,6 @@ def _slide_gradient_kernel(
     down = tl.cdiv(gated.height, ROWS)
     end = tl.minimum(split * run + run, down * tl.cdiv(lines, BLOCK_LINES))
     sums = tl.full((ROWS * BLOCK_COLUMNS, SLOTS * BLOCK_C), 0, tl.float32)
-    TRANSPOSES: tl.constexpr = TF32 and (INTERPRETED or target_capability() == 90)
     # wgmma takes its left operand from registers, so the wider one goes there.
     if TRANSPOSES:
         sums = tl.trans(sums)
@@ -250,6 +257,7 @@ def slide_gradient_partials(
         CHANNELS=channels,
         COLUMNS=columns,
         TF32=tf32,
+        TRANSPOSES=tf32 and generation_of(source.device).reads_shared_operands,
         ROWS=rows,
         SLOTS=slots,
         BLOCK_LINES=block_lines,

@@ -25,12 +25,6 @@ def parameters_of(kernel: Any) -> Sequence[str]:
     return kernel.arg_names
 
 
-@tl.core.builtin
-def target_capability(_semantic: Any = None) -> tl.constexpr:
-    """In a kernel, such as 90 for sm_90. The interpreter cannot call it."""
-    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")))
-
-
 def stream_reader() -> Callable[[int], int]:
     """A function of C's, from a GPU's index to the address of its current stream."""
     return triton.runtime.driver.active.get_current_stream

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .candidates import conv_candidates, linear_candidates
+from .generation import Generation, assuming
 from .launch import Launch, record
 from .pool import max_pool_backward, max_pool_forward
 from .precision import tf32_switches, uses_tf32
@@ -42,10 +43,11 @@ class Workload:
         return self.forward + self.backward
 
 
-def bimpala_workloads(precision: str, batch: int = BATCH) -> list[Workload]:
+def bimpala_workloads(precision: str, batch: int = BATCH, capability: int = 90) -> list[Workload]:
     """Every candidate for every layer, at one of PRECISIONS."""
     dtype = PRECISIONS[precision]
-    with tf32_switches(conv=precision == "tf32", matmul=precision == "tf32"):
+    tf32 = precision == "tf32"
+    with assuming(Generation(capability)), tf32_switches(conv=tf32, matmul=tf32):
         return [
             *_stems(batch, dtype),
             *(_pool(batch, side, dtype) for side in (32, 16)),

@@ -6,6 +6,7 @@ import bconv_kernels as kernels
 import pytest
 import torch
 from bconv_kernels import spectral
+from bconv_kernels.generation import Generation, assuming
 from bconv_kernels.precision import tf32_switches
 
 from tests.kernels.support import (
@@ -106,6 +107,15 @@ def test_tf32(name):
     actual, expected = layer.run(name), layer.reference()
     assert_close(actual, expected, TOLERANCE[torch.float16])
     assert relative_error(actual["out"], expected["out"]) > 10 * FLOAT32
+
+
+@pytest.mark.parametrize("name", ["direct-256", "spectral-sliding"])
+def test_tiles_for_little_shared_memory(name, monkeypatch):
+    monkeypatch.setattr("bconv_kernels.direct.PROGRAMS_TO_FILL_GPU", 1)
+    layer = random_layer((2, 32, 33, 1), 17, (2, 5), padding=(1, 2), tf32=True)
+    with assuming(Generation(86)):
+        actual = layer.run(name)
+    assert_close(actual, layer.reference(), TOLERANCE[torch.float16])
 
 
 def test_tf32_rounds_to_nearest_and_keeps_nan():

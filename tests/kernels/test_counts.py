@@ -69,6 +69,13 @@ def test_a_batch_of_65536_stays_within_the_grid_and_takes_64_bit_offsets():
                 assert job.arguments["INDEX"] == tl.int64, job.name
 
 
+@pytest.mark.parametrize(("capability", "transposes"), [(80, 0), (86, 0), (90, 1), (120, 0)])
+def test_only_wgmma_has_tf32_operands_transposed(capability, transposes):
+    found = bimpala_workloads("tf32", capability=capability)
+    jobs = [job for workload in found for launch in workload.launches for job in launch.jobs]
+    assert {job.arguments.get("TRANSPOSES") for job in jobs} == {None, transposes}
+
+
 def test_no_count_is_cut_to_32_bits(monkeypatch):
     monkeypatch.setattr("bconv_kernels.spectral.WORKSPACE_BYTES", 2**60)
     wide = {

@@ -35,8 +35,6 @@ def source(name):
         ),
         ("triton.compiler:ASTSource.__init__", ["fn, signature, constexprs=None, attrs=None"]),
         ("triton.backends.driver:GPUDriver", ["self.get_current_stream ="]),
-        ("triton.backends.nvidia.compiler:CUDAOptions", ["arch: str"]),
-        ("triton.language.core:builtin", ['"_semantic"']),
         ("triton:AsyncCompileMode.__init__", ["ignore_errors"]),
         ("triton:FutureKernel.__init__", ["self.kernel ="]),
     ],

@@ -1,7 +1,7 @@
 """Compile the launchers' real launches for GPUs that need not be here.
 
-Run in a process of its own, with TRITON_INTERPRET=0. Every configuration is compiled for both
-architectures, but not at every size and precision; --exhaustive compiles the whole product.
+Run in a process of its own, with TRITON_INTERPRET=0. Each generation is compiled for, but not at
+every size and precision; --exhaustive compiles the whole product.
 """
 
 import itertools
@@ -10,11 +10,12 @@ import re
 import bconv_kernels as kernels
 import pytest
 import torch
-from bconv_kernels.aot import SHARED_BYTES, compile_launch
+from bconv_kernels.aot import compile_launch
+from bconv_kernels.generation import Generation, assuming
 from bconv_kernels.launch import record
 from bconv_kernels.workloads import PRECISIONS, bimpala_workloads
 
-TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async"}
+TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma_async", 120: "mma.sync"}
 ATOMICS = re.compile(r"\s(atom|red)\.")
 LARGEST = ("stem", "pool 32×32", "block 32×32", "linear")
 EVERY_LAYER = (*LARGEST, "pool 16×16", "block 16×16", "block 8×8")
@@ -25,6 +26,9 @@ USUAL = [
     *((80, "tf32", layer, True) for layer in LARGEST),
     *((90, "tf32", layer, False) for layer in ("stem", "block 32×32", "linear")),
     *((80, "bfloat16", layer, False) for layer in ("stem", "block 32×32")),
+    (86, "bfloat16", "block 32×32", False),
+    (86, "tf32", "stem", False),
+    (120, "tf32", "block 32×32", False),
 ]
 CASES = USUAL + [
     pytest.param(*case, marks=pytest.mark.large)
@@ -39,7 +43,7 @@ def multiplies(launch):
 
 def compile_and_fit(launch, capability):
     binary = compile_launch(launch, capability)
-    assert binary.shared_bytes <= SHARED_BYTES[capability], launch.name
+    assert binary.shared_bytes <= Generation(capability).shared_bytes, launch.name
     return binary
 
 
@@ -47,7 +51,7 @@ def compile_and_fit(launch, capability):
 def test_bimpala(capability, precision, layer, streaming):
     launches = [
         (f"{workload.candidate}: {launch.name}", launch)
-        for workload in bimpala_workloads(precision)
+        for workload in bimpala_workloads(precision, capability=capability)
         for launch in workload.launches
         if workload.layer == layer and launch.kernel and (streaming or multiplies(launch))
     ]
@@ -87,7 +91,7 @@ def test_other_convolutions(
     (candidate,) = (c for c in kernels.conv_candidates(problem) if c.name == name)
     out = meta(shape[0], out_channels, *problem.out_size, dtype=dtype)
     saved = torch.cat([out] * branches, 1).contiguous(memory_format=torch.channels_last)
-    with record() as launches:
+    with assuming(Generation(capability)), record() as launches:
         candidate.forward(x, weights, biases, out, saved)
         candidate.backward(out, x, weights, saved, x, weights, biases)
     for launch in filter(lambda launch: launch.kernel, launches):

@@ -4,12 +4,13 @@ import re
 
 import pytest
 import torch
-from bconv_kernels.aot import SHARED_BYTES, compile_launch
+from bconv_kernels.aot import compile_launch
 from bconv_kernels.forms import symmetric_forms
+from bconv_kernels.generation import Generation
 from bconv_kernels.jacobi import jacobi_eigh
 from bconv_kernels.launch import record
 
-pytestmark = pytest.mark.parametrize("capability", SHARED_BYTES)
+pytestmark = pytest.mark.parametrize("capability", [80, 90])
 
 
 def meta(*shape, dtype=torch.float32):
@@ -19,7 +20,7 @@ def meta(*shape, dtype=torch.float32):
 def assert_fits(launches, capability):
     (launch,) = launches
     binary = compile_launch(launch, capability)
-    assert binary.shared_bytes <= SHARED_BYTES[capability]
+    assert binary.shared_bytes <= Generation(capability).shared_bytes
     assert binary.spilled_bytes == 0
     # Tensor cores would round to TF32, and atomics would not repeat.
     assert not re.search(r"mma|\batom\.|\bred\.", binary.ptx)
