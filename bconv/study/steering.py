@@ -261,7 +261,7 @@ class _Scenes:
         goals: Sequence[Cell],
         counts: set[int],
     ) -> None:
-        self.agent, self.layer, names = agent, filters.layer, [*trunk(agent), LOGITS]
+        self.agent, names = agent, [*trunk(agent), LOGITS]
         self.later = names[names.index(filters.layer) + 1 :]
         numbers = {count: _numbers(filters, count) for count in counts}
         self.chosen = {count: filters.chosen(each) for count, each in numbers.items()}
@@ -269,7 +269,10 @@ class _Scenes:
         self.rows = {count: torch.searchsorted(union, each) for count, each in numbers.items()}
         self.spectrum, self.scales = filters.chosen(union), filters.scales
         moved = [maze.edit(cheese=goal) for maze, goal in zip(mazes, goals, strict=True)]
-        self.real, self.wished = Views(mazes, self._see_real), Views(moved, self._see_wished)
+        # A bound method would form a cycle, and keep the activations until garbage is collected.
+        see = functools.partial(_see, agent, filters.layer, self.spectrum)
+        self.real = Views(mazes, functools.partial(see, True))
+        self.wished = Views(moved, functools.partial(see, False))
         self.moved_cheese = Views(moved, functools.partial(run_layers, agent, names))
 
     @torch.no_grad()
@@ -288,13 +291,13 @@ class _Scenes:
             )
         return run_layers(self.agent, self.later, y)
 
-    def _see_wished(self, frames: Tensor) -> Tensor:
-        """The filters' contributions, channels last."""
-        x = layer_input(self.agent, self.layer, frames)
-        return self.spectrum.contributions(x)[:, :, 0].movedim(1, -1)
 
-    def _see_real(self, frames: Tensor) -> Tensor:
-        """The same, and then the layer's output."""
-        x = layer_input(self.agent, self.layer, frames)
-        parts = self.spectrum.contributions(x)[:, :, 0], run_layers(self.agent, [self.layer], x)
-        return torch.cat([part.movedim(1, -1) for part in parts], -1)
+def _see(
+    agent: Impala, layer: str, spectrum: Spectrum, with_output: bool, frames: Tensor
+) -> Tensor:
+    """The filters' contributions, and then perhaps the layer's output; channels last."""
+    x = layer_input(agent, layer, frames)
+    parts = [spectrum.contributions(x)[:, :, 0]]
+    if with_output:
+        parts.append(run_layers(agent, [layer], x))
+    return torch.cat([part.movedim(1, -1) for part in parts], -1)
