@@ -11,21 +11,20 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from unittest import mock
 
 import torch
 
 from bconv.benchmark.timer import interleaved_seconds
-from bconv.ops.conv import ConvCall
-from bconv.ops.cpu import conv, cost, plan
-from bconv.ops.cpu.shapes import Plan, Task
-from bconv.ops.torch_conv import torch_conv
+from bconv.ops.cpu import conv, cost, schedule
+from bconv.ops.cpu.shapes import Schedule, Task
+from bconv.ops.plain import plain_function
+from bconv.ops.reference.conv import ConvCall
 
 MOST_PRODUCTS, MOST_VALUES = 3e9, 1.2e7
 # Plans expected to be slower than this, against the best, are not timed.
 SLOWEST = 2.5
 # Nanoseconds of one core for each plan. None stands for PyTorch.
-Contest = tuple[Task, dict[Plan | None, float]]
+Contest = tuple[Task, dict[Schedule | None, float]]
 Row = tuple[dict[str, float], float]
 
 
@@ -54,9 +53,9 @@ def draw_call(rng: random.Random) -> ConvCall:
     return ConvCall(x, u, v, None, None, (stride,) * 2, (taps // 2,) * 2, (1, 1), 1, False)
 
 
-def plans_to_time(task: Task, rng: random.Random) -> list[Plan]:
+def plans_to_time(task: Task, rng: random.Random) -> list[Schedule]:
     """The best and one other of each kind: direct, spectral and chunked."""
-    costs = {each: cost.cost(task, each) for each in plan.candidate_plans(task)}
+    costs = {each: cost.cost(task, each) for each in schedule.candidate_schedules(task)}
     kinds = defaultdict(list)
     for each in sorted(costs, key=costs.get):
         if costs[each] <= SLOWEST * min(costs.values()):
@@ -64,34 +63,32 @@ def plans_to_time(task: Task, rng: random.Random) -> list[Plan]:
     return list({p: None for kind in kinds.values() for p in (kind[0], rng.choice(kind[:8]))})
 
 
-def runner(call: ConvCall, task: Task) -> Callable[[Plan | None], None]:
-    out, kept = call.empty_output().normal_(), call.empty_kept().normal_()
+def runner(call: ConvCall, task: Task) -> Callable[[Schedule | None], Callable[[], object]]:
+    out, saved = call.empty_output().normal_(), call.empty_saved().normal_()
     outs = [*map(torch.empty_like, call[:3]), None, None]
     leaves = [tensor.detach().requires_grad_() for tensor in call[:3]]
-    y = torch_conv(ConvCall(*leaves, *call[3:])) if task.backward else None
+    plain = plain_function(call)
+    y = plain(*leaves, None, None) if task.backward else None
 
-    def run(chosen: Plan | None) -> None:
-        conv.choose_plan = lambda _: chosen
+    def bind(chosen: Schedule | None) -> Callable[[], object]:
         if chosen is None and task.backward:
-            torch.autograd.grad(y, leaves, out, retain_graph=True)
-        elif chosen is None:
-            torch_conv(call)
-        elif task.backward:
-            conv.backward(call, out, kept, outs)
-        else:
-            conv.forward(call, out, None if task.inference else kept)
+            return lambda: torch.autograd.grad(y, leaves, out, retain_graph=True)
+        if chosen is None:
+            return functools.partial(plain, *call[:5])
+        if task.backward:
+            return functools.partial(conv.backward_pass(call, chosen), call[:5], out, saved, outs)
+        wanted = None if task.inference else saved
+        return functools.partial(conv.forward_pass(call, chosen), call[:5], out, wanted)
 
-    return run
+    return bind
 
 
 def measure(call: ConvCall, rng: random.Random) -> Iterator[Contest]:
     for task in conv.tasks_of(call, training=rng.random() < 0.75):
-        run, plans = runner(call, task), plans_to_time(task, rng)
+        bind, plans = runner(call, task), plans_to_time(task, rng)
         if cost.cost(task, None) < SLOWEST * cost.cost(task, plans[0]):
             plans.append(None)
-        with mock.patch.object(conv, "choose_plan"):
-            runs = {each: functools.partial(run, each) for each in plans}
-            times = interleaved_seconds(runs, seconds=0, turn_seconds=0.002)
+        times = interleaved_seconds({p: bind(p) for p in plans}, seconds=0, turn_seconds=0.002)
         yield task, {each: min(times[each]) * 1e9 * task.threads for each in plans}
 
 

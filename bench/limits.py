@@ -16,11 +16,12 @@ from tabulate import tabulate
 from bconv import BConv2D
 from bconv.benchmark.memory import peak_bytes
 from bconv.benchmark.timer import interleaved_seconds
-from bconv.ops.conv import ConvCall
-from bconv.ops.cpu import conv, plan, pool, stem
+from bconv.ops.cpu import conv, pool, schedule, stem
 from bconv.ops.cpu.shapes import AxisShape, Task, parts
-from bconv.ops.pool import PoolCall
-from bconv.ops.stem import StemCall
+from bconv.ops.reference.call import split
+from bconv.ops.reference.conv import ConvCall
+from bconv.ops.reference.pool import PoolCall
+from bconv.ops.reference.stem import StemCall
 
 
 class Kernel(NamedTuple):
@@ -39,7 +40,7 @@ def transform_operations(height: int, width: int) -> float:
 
 
 def conv_operations(task: Task) -> float:
-    shape, chosen = task.shape, plan.choose_plan(task)
+    shape, chosen = task.shape, schedule.choose_schedule(task)
     filters, products = shape.inputs * shape.branches * shape.outputs, 1 + task.backward
     if chosen.direct:
         return products * 2 * shape.pixels() * shape.taps() * filters
@@ -50,16 +51,16 @@ def conv_operations(task: Task) -> float:
 
 
 def both_passes(name, kernels, call, operations) -> Iterator[Kernel]:
-    out, kept = call.empty_output(), call.empty_kept()
-    kernels.forward(call, out, kept)
+    out, saved = call.empty_output(), call.empty_saved()
+    passes, (arguments, _) = kernels.prepare(call, training=True, forced=True), split(call)
+    passes.forward(arguments, out, saved)
     grad = torch.randn_like(out)
-    arguments = [value for value in call if value is None or isinstance(value, torch.Tensor)]
     outs = [None if t is None or t.dtype == torch.uint8 else torch.empty_like(t) for t in arguments]
-    moved = sum(t.nbytes for t in (*arguments, out, kept) if t is not None)
+    moved = sum(t.nbytes for t in (*arguments, out, saved) if t is not None)
     # A pool's backward pass writes the input's gradient without reading the input.
     written = 0 if kernels is pool else sum(t.nbytes for t in outs if t is not None)
-    forward = functools.partial(kernels.forward, call, out, kept)
-    backward = functools.partial(kernels.backward, call, grad, kept, outs)
+    forward = functools.partial(passes.forward, arguments, out, saved)
+    backward = functools.partial(passes.backward, arguments, grad, saved, outs)
     yield Kernel(f"{name}, forward", forward, operations[0], moved)
     yield Kernel(f"{name}, backward", backward, operations[1], moved + written)
 
@@ -71,7 +72,7 @@ def all_kernels() -> Iterator[Kernel]:
         geometry = ((stride, stride), (taps // 2, taps // 2), (1, 1), 1, False)
         call = ConvCall(images(batch, channels, side, side), *weights, None, None, *geometry)
         tasks = conv.tasks_of(call, training=True)
-        way = "direct" if plan.choose_plan(tasks[0]).direct else "spectral"
+        way = "direct" if schedule.choose_schedule(tasks[0]).direct else "spectral"
         name = f"{way} {taps}×{taps}, stride {stride}, [{batch}, {channels}, {side}, {side}]"
         yield from both_passes(name, conv, call, [conv_operations(task) for task in tasks])
 

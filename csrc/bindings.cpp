@@ -28,7 +28,8 @@ template <class T>
 using Maybe = std::optional<T>;
 using Shape = std::array<Index, 4>;
 using AxisTuple = std::array<Index, 5>;
-using Schedule = std::array<Index, 5>;  // block, teams, banded, a chunk's rows and columns
+// direct, groups, block, teams, banded, a chunk's rows and columns, and whether filters are reused
+using Schedule = std::array<Index, 8>;
 using WindowTuple = std::array<Index, 3>;
 
 // A result this large would leave the caches before its next use anyway.
@@ -75,12 +76,27 @@ Images<T> images(const Maybe<Array>& array, Shape shape, const char* name) {
   return result;
 }
 
-// An empty list stands for absent arrays.
+// One of several equal parts, along the channels or along the first axis.
 template <class T>
-void one_per_branch(Images<T>* to, const std::vector<Array>& arrays, int branches, Shape shape,
-                    const char* name) {
-  require(arrays.empty() || int(arrays.size()) == branches, name);
-  for (std::size_t i = 0; i < arrays.size(); ++i) to[i] = images<T>(arrays[i], shape, name);
+Images<T> part_of(Images<T> whole, Index part, Index parts, bool of_channels) {
+  Index& size = of_channels ? whole.channels : whole.count;
+  require(size % parts == 0, "number of groups or branches");
+  size /= parts;
+  const Index offset = part * size * (of_channels ? whole.channel_stride : whole.image_stride);
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  if (whole.data) {
+    whole.data =
+        reinterpret_cast<T*>(reinterpret_cast<Byte*>(whole.data) + offset * element_bytes(whole));
+  }
+  return whole;
+}
+
+// The branches lie side by side along the channels.
+template <class T>
+void split_branches(Images<T>* to, const Maybe<Array>& array, int branches, Shape shape) {
+  shape[1] *= branches;
+  const Images<T> whole = images<T>(array, shape, "branches");
+  for (int i = 0; i < branches; ++i) to[i] = part_of(whole, i, branches, true);
 }
 
 template <class T>
@@ -129,14 +145,15 @@ void require_dense(const Images<T>& w, bool channels_last) {
 }
 
 // Fills in what both passes share.
-void describe(Convolution& conv, bool direct, const Array& x, const std::vector<Array>& weights,
+void describe(Convolution& conv, const Array& x, const Array& u, const Maybe<Array>& v,
               Shape output, AxisTuple rows, AxisTuple columns, Schedule schedule, int threads) {
-  require(weights.size() == 1 || weights.size() == 2, "number of weights");
+  const Index direct = schedule[0], groups = schedule[1];
+  require(groups >= 1, "number of groups");
   conv.x = images<const float>(x, "x");
-  conv.branches = int(weights.size());
-  const Shape filter{output[1], conv.x.channels, Index(weights[0].shape(2)),
-                     Index(weights[0].shape(3))};
-  one_per_branch(conv.weight, weights, conv.branches, filter, "weights");
+  conv.branches = v ? 2 : 1;
+  const Shape filter{output[1], conv.x.channels / groups, Index(u.shape(2)), Index(u.shape(3))};
+  conv.weight[0] = images<const float>(u, filter, "weights");
+  conv.weight[1] = images<const float>(v, filter, "weights");
   for (int i = 0; direct && i < conv.branches; ++i)
     require_dense(conv.weight[i], conv.weight[0].channel_stride == 1);
   conv.rows = checked_axis(rows, filter[2], direct);
@@ -144,14 +161,14 @@ void describe(Convolution& conv, bool direct, const Array& x, const std::vector<
   const Index tiles =
       conv.x.count * tiles_along(conv.rows, output[2]) * tiles_along(conv.columns, output[3]);
   require(output[0] == conv.x.count, "batch size");
-  conv.block = schedule[0];
-  conv.teams = schedule[1];
-  conv.banded = schedule[2];
+  conv.block = schedule[2];
+  conv.teams = schedule[3];
+  conv.banded = schedule[4];
   require(1 <= conv.block && conv.block <= tiles, "block");
   require(
       1 <= conv.teams && conv.teams <= std::min<Index>(threads, conv.banded ? tiles : conv.x.count),
       "teams");
-  conv.chunk = {schedule[3], schedule[4]};
+  conv.chunk = {schedule[5], schedule[6]};
   const auto in_range = [](Index planes) { return 1 <= planes && planes <= kLargestChunk; };
   require(!conv.chunk.rows || (!direct && conv.teams == 1 && in_range(conv.chunk.rows) &&
                                in_range(conv.chunk.columns)),
@@ -200,41 +217,59 @@ void launch(void (*kernel)(const Args&), const Args& args) {
   kernel(args);
 }
 
-void conv_forward(const std::string& isa, int threads, bool direct, Array x,
-                  std::vector<Array> weights, AxisTuple rows, AxisTuple columns, Schedule schedule,
-                  std::vector<Maybe<Flat<const float>>> biases, Maybe<Array> addend, Array y,
-                  std::vector<Array> kept, bool reuse_filters) {
+// Narrows a convolution's arguments to those of one group.
+struct OneGroup {
+  Index number, groups;
+
+  void maps(auto&... each) const { ((each = part_of(each, number, groups, true)), ...); }
+  void banks(auto&... each) const { ((each = part_of(each, number, groups, false)), ...); }
+  void biases(auto& pair, Index outputs) const {
+    for (auto& bias : pair) bias = bias ? bias + number * outputs : nullptr;
+  }
+};
+
+void conv_forward(const std::string& isa, int threads, AxisTuple rows, AxisTuple columns,
+                  Schedule schedule, Array x, Array u, Maybe<Array> v,
+                  Maybe<Flat<const float>> bias_u, Maybe<Flat<const float>> bias_v,
+                  Maybe<Array> addend, Array y, Maybe<Array> kept) {
   ConvForward args{};
-  args.reuse_filters = reuse_filters;
+  args.reuse_filters = schedule[7];
   args.y = images<float>(y, "y");
   const Shape output = shape_of(args.y);
-  describe(args, direct, x, weights, output, rows, columns, schedule, threads);
-  require(int(biases.size()) == args.branches, "number of biases");
-  for (int i = 0; i < args.branches; ++i) args.bias[i] = flat(biases[i], output[1], "bias");
+  describe(args, x, u, v, output, rows, columns, schedule, threads);
+  args.bias[0] = flat(bias_u, output[1], "bias");
+  args.bias[1] = flat(bias_v, output[1], "bias");
   args.addend = images<const float>(addend, output, "addend");
-  one_per_branch(args.kept, kept, args.branches, output, "kept");
+  split_branches(args.kept, kept, args.branches, output);
   const Kernels& kernels = kernels_named(isa);
-  launch(direct ? kernels.direct_forward : kernels.conv_forward, args);
+  for (OneGroup group{0, schedule[1]}; group.number < group.groups; ++group.number) {
+    ConvForward part = args;
+    group.maps(part.x, part.addend, part.y, part.kept[0], part.kept[1]);
+    group.banks(part.weight[0], part.weight[1]);
+    group.biases(part.bias, part.y.channels);
+    launch(schedule[0] ? kernels.direct_forward : kernels.conv_forward, part);
+  }
 }
 
-void conv_backward(const std::string& isa, int threads, bool direct, Array x,
-                   std::vector<Array> weights, AxisTuple rows, AxisTuple columns, Schedule schedule,
-                   Array grad, std::vector<Array> kept, Maybe<Array> addend, Maybe<Array> grad_x,
-                   std::vector<Array> grad_weights, std::vector<Flat<float>> grad_biases) {
+// It computes both branches' gradients or neither's.
+void conv_backward(const std::string& isa, int threads, AxisTuple rows, AxisTuple columns,
+                   Schedule schedule, Array x, Array u, Maybe<Array> v, Array grad, Array kept,
+                   Maybe<Array> addend, Maybe<Array> grad_x, Maybe<Array> grad_u,
+                   Maybe<Array> grad_v, Maybe<Flat<float>> grad_bias_u,
+                   Maybe<Flat<float>> grad_bias_v) {
   ConvBackward args{};
   args.grad = images<const float>(grad, "grad");
   const Shape output = shape_of(args.grad);
-  describe(args, direct, x, weights, output, rows, columns, schedule, threads);
-  require(!kept.empty() && grad_biases.size() <= weights.size(), "number of branches");
-  one_per_branch(args.kept, kept, args.branches, output, "kept");
+  describe(args, x, u, v, output, rows, columns, schedule, threads);
+  split_branches(args.kept, kept, args.branches, output);
   args.addend = images<const float>(addend, shape_of(args.x), "addend");
   args.grad_x = images<float>(grad_x, shape_of(args.x), "grad_x");
   if (args.addend.data == args.grad_x.data) args.grad_x.streamed = false;
-  one_per_branch(args.grad_weight, grad_weights, args.branches, shape_of(args.weight[0]),
-                 "grad_weights");
-  for (std::size_t i = 0; i < grad_biases.size(); ++i) {
-    args.grad_bias[i] = flat<float>(grad_biases[i], output[1], "grad_biases");
-  }
+  require(bool(grad_v) == (v && grad_u) && bool(grad_bias_v) == (v && grad_bias_u), "gradients");
+  args.grad_weight[0] = images<float>(grad_u, shape_of(args.weight[0]), "grad_weights");
+  args.grad_weight[1] = images<float>(grad_v, shape_of(args.weight[0]), "grad_weights");
+  args.grad_bias[0] = flat<float>(grad_bias_u, output[1], "grad_biases");
+  args.grad_bias[1] = flat<float>(grad_bias_v, output[1], "grad_biases");
   // A band must be high enough to keep its neighbours' tiles apart.
   const Index reach = tiles_along(args.rows, ceil_div(args.rows.transform, args.rows.stride));
   require(!args.banded || 2 * args.teams * std::max<Index>(1, reach - 1) <=
@@ -242,10 +277,16 @@ void conv_backward(const std::string& isa, int threads, bool direct, Array x,
           "bands");
   for (const auto& sums : args.grad_weight) {
     require(!sums.bfloat16, "dtype of grad_weights");
-    if (direct) require_dense(sums, args.weight[0].channel_stride == 1);
+    if (schedule[0]) require_dense(sums, args.weight[0].channel_stride == 1);
   }
   const Kernels& kernels = kernels_named(isa);
-  launch(direct ? kernels.direct_backward : kernels.conv_backward, args);
+  for (OneGroup group{0, schedule[1]}; group.number < group.groups; ++group.number) {
+    ConvBackward part = args;
+    group.maps(part.x, part.grad, part.kept[0], part.kept[1], part.addend, part.grad_x);
+    group.banks(part.weight[0], part.weight[1], part.grad_weight[0], part.grad_weight[1]);
+    group.biases(part.grad_bias, part.grad.channels);
+    launch(schedule[0] ? kernels.direct_backward : kernels.conv_backward, part);
+  }
 }
 
 template <class Full, class Pooled>
@@ -254,7 +295,7 @@ Window pooling_between(const Images<Full>& full, const Images<Pooled>& pooled, W
   return checked_window(window, full.height, full.width, shape_of(pooled));
 }
 
-void pool_forward(const std::string& isa, int threads, Array x, WindowTuple window, Array y,
+void pool_forward(const std::string& isa, int threads, WindowTuple window, Array x, Array y,
                   Maybe<Array> argmax) {
   PoolForward args{};
   args.x = images<const float>(x, "x");
@@ -265,8 +306,8 @@ void pool_forward(const std::string& isa, int threads, Array x, WindowTuple wind
   launch(kernels_named(isa).pool_forward, args);
 }
 
-void pool_backward(const std::string& isa, int threads, Array grad, Array argmax,
-                   WindowTuple window, Array grad_x) {
+void pool_backward(const std::string& isa, int threads, WindowTuple window, Array grad,
+                   Array argmax, Array grad_x) {
   PoolBackward args{};
   args.grad = images<const float>(grad, "grad");
   args.grad_x = images<float>(grad_x, "grad_x");
@@ -276,9 +317,9 @@ void pool_backward(const std::string& isa, int threads, Array grad, Array argmax
   launch(kernels_named(isa).pool_backward, args);
 }
 
-void stem_forward(const std::string& isa, int threads, Array frames, AxisTuple rows,
-                  AxisTuple columns, WindowTuple window, Array weight, Flat<const float> bias,
-                  Array y, Maybe<Array> argmax) {
+void stem_forward(const std::string& isa, int threads, AxisTuple rows, AxisTuple columns,
+                  WindowTuple window, Array frames, Array weight, Flat<const float> bias, Array y,
+                  Maybe<Array> argmax) {
   StemForward args{};
   args.weight = images<const float>(weight, "weight");
   args.y = images<float>(y, "y");
@@ -289,9 +330,9 @@ void stem_forward(const std::string& isa, int threads, Array frames, AxisTuple r
   launch(kernels_named(isa).stem_forward, args);
 }
 
-void stem_backward(const std::string& isa, int threads, Array frames, AxisTuple rows,
-                   AxisTuple columns, WindowTuple window, Array grad, Array argmax,
-                   Array grad_weight, Flat<float> grad_bias) {
+void stem_backward(const std::string& isa, int threads, AxisTuple rows, AxisTuple columns,
+                   WindowTuple window, Array frames, Array grad, Array argmax, Array grad_weight,
+                   Flat<float> grad_bias) {
   StemBackward args{};
   args.grad = images<const float>(grad, "grad");
   args.grad_weight = images<float>(grad_weight, "grad_weight");
@@ -340,22 +381,21 @@ NB_MODULE(_cpu, m) {
 
   // A converted copy of an output would swallow the result.
   const auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
-  m.def("conv_forward", conv_forward, "isa"_a, "threads"_a, "direct"_a, exact("x"),
-        exact("weights"), "rows"_a, "columns"_a, "schedule"_a, exact("biases"),
-        exact("addend").none(), exact("y"), exact("kept"), "reuse_filters"_a);
-  m.def("conv_backward", conv_backward, "isa"_a, "threads"_a, "direct"_a, exact("x"),
-        exact("weights"), "rows"_a, "columns"_a, "schedule"_a, exact("grad"), exact("kept"),
-        exact("addend").none(), exact("grad_x").none(), exact("grad_weights"),
-        exact("grad_biases"));
-  m.def("pool_forward", pool_forward, "isa"_a, "threads"_a, exact("x"), "window"_a, exact("y"),
+  m.def("conv_forward", conv_forward, "isa"_a, "threads"_a, "rows"_a, "columns"_a, "schedule"_a,
+        exact("x"), exact("u"), exact("v").none(), exact("bias_u").none(), exact("bias_v").none(),
+        exact("addend").none(), exact("y"), exact("kept").none());
+  m.def("conv_backward", conv_backward, "isa"_a, "threads"_a, "rows"_a, "columns"_a, "schedule"_a,
+        exact("x"), exact("u"), exact("v").none(), exact("grad"), exact("kept"),
+        exact("addend").none(), exact("grad_x").none(), exact("grad_u").none(),
+        exact("grad_v").none(), exact("grad_bias_u").none(), exact("grad_bias_v").none());
+  m.def("pool_forward", pool_forward, "isa"_a, "threads"_a, "window"_a, exact("x"), exact("y"),
         exact("argmax").none());
-  m.def("pool_backward", pool_backward, "isa"_a, "threads"_a, exact("grad"), exact("argmax"),
-        "window"_a, exact("grad_x"));
-  m.def("stem_forward", stem_forward, "isa"_a, "threads"_a, exact("frames"), "rows"_a, "columns"_a,
-        "window"_a, exact("weight"), exact("bias"), exact("y"), exact("argmax").none());
-  m.def("stem_backward", stem_backward, "isa"_a, "threads"_a, exact("frames"), "rows"_a,
-        "columns"_a, "window"_a, exact("grad"), exact("argmax"), exact("grad_weight"),
-        exact("grad_bias"));
+  m.def("pool_backward", pool_backward, "isa"_a, "threads"_a, "window"_a, exact("grad"),
+        exact("argmax"), exact("grad_x"));
+  m.def("stem_forward", stem_forward, "isa"_a, "threads"_a, "rows"_a, "columns"_a, "window"_a,
+        exact("frames"), exact("weight"), exact("bias"), exact("y"), exact("argmax").none());
+  m.def("stem_backward", stem_backward, "isa"_a, "threads"_a, "rows"_a, "columns"_a, "window"_a,
+        exact("frames"), exact("grad"), exact("argmax"), exact("grad_weight"), exact("grad_bias"));
   m.def("matmul", matmul, "isa"_a, "threads"_a, exact("a"), exact("b"), exact("addend").none(),
         exact("out"));
   m.def("release_memory", [] {

@@ -7,8 +7,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from bconv.ops import cache
 from bconv.ops.backends import has_cpu_kernels
-from bconv.ops.gpu import selection
 
 HAS_GPU = torch.cuda.is_available()
 # `make gpu-check` builds nothing.
@@ -60,6 +60,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seed_and_default_backend(monkeypatch, tmp_path_factory):
     torch.manual_seed(0)
+    cache.forget()
     for variable in ("BCONV_BACKEND", "BCONV_CPU_ISA", "BCONV_GPU_CANDIDATE"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("BCONV_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
@@ -84,7 +85,6 @@ def triton(monkeypatch):
     options = dataclasses.replace(interpreter.options, sanitize_overflow=False)
     monkeypatch.setattr(interpreter, "options", options)
     monkeypatch.setenv("BCONV_BACKEND", "triton")
-    selection.forget()
     if HAS_GPU:
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         with torch.device("cuda"):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from importlib import import_module
 
 import torch
 from torch import Tensor
@@ -11,20 +10,15 @@ from bconv.agents import Bimpala
 from bconv.benchmark.setting import Setting
 from bconv.benchmark.switches import torch_switches
 from bconv.nn import BConv2D
-from bconv.ops.backends import (
-    NOT_BUILT,
-    choose_kernels,
-    forced_backend,
-    has_cpu_kernels,
-    uses_triton,
-)
-from bconv.ops.call import Call
-from bconv.ops.conv import ConvCall
+from bconv.ops.backends import NOT_BUILT, forced_backend, has_cpu_kernels, prepare, uses_triton
 from bconv.ops.gpu.device import obstacle
+from bconv.ops.gpu.selection import decide
 from bconv.ops.gpu.work import PLAIN
-from bconv.ops.linear import LinearCall
-from bconv.ops.pool import PoolCall
-from bconv.ops.stem import StemCall
+from bconv.ops.reference.call import Call, split
+from bconv.ops.reference.conv import ConvCall
+from bconv.ops.reference.linear import LinearCall
+from bconv.ops.reference.pool import PoolCall
+from bconv.ops.reference.stem import StemCall
 
 # As PPO runs them by default.
 ROLLOUT_BATCH = 64
@@ -48,14 +42,13 @@ def bimpala_choices(setting: Setting) -> list[Choice]:
     training_batch = GPU_TRAINING_BATCH if setting.on_gpu else CPU_TRAINING_BATCH
     with torch_switches(setting):
         return [
-            choice
+            _choice(layer, call, training)
             for batch, training in ((ROLLOUT_BATCH, False), (training_batch, True))
-            for layer, operation, call in _calls(batch, setting)
-            for choice in _choices(layer, operation, call, training)
+            for layer, call in _calls(batch, setting)
         ]
 
 
-def _calls(batch: int, setting: Setting) -> Iterator[tuple[str, str, Call]]:
+def _calls(batch: int, setting: Setting) -> Iterator[tuple[str, Call]]:
     """Only shapes matter, so no tensor is ever written."""
     dtype = torch.bfloat16 if setting.precision == "bfloat16" else torch.float32
     with torch.device("meta"):
@@ -67,30 +60,29 @@ def _calls(batch: int, setting: Setting) -> Iterator[tuple[str, str, Call]]:
 
     frames, pool = empty(batch, 64, 64, 3, dtype=torch.uint8), agent.conv.pool
     weight, bias = empty(*agent.conv.weight.shape), empty(agent.width)
-    yield "stem", "stem", StemCall(frames, weight, bias, *pool)
+    yield "stem", StemCall(frames, weight, bias, *pool)
     weight, padding = empty(*block.weight_u.shape), (agent.kernel_size // 2,) * 2
     for side in (32, 16, 8):
         x = empty(batch, side, side, agent.width).permute(0, 3, 1, 2)
         call = ConvCall(x, weight, weight, None, None, (1, 1), padding, (1, 1), 1, True)
-        yield f"block {side}×{side}", "conv", call
+        yield f"block {side}×{side}", call
         if side > 8:
-            yield f"pool {side}×{side}", "pool", PoolCall(x, *pool)
+            yield f"pool {side}×{side}", PoolCall(x, *pool)
     rows, weight = empty(batch, agent.width * 8 * 8), empty(agent.hidden, agent.width * 8 * 8)
-    yield "dense", "linear", LinearCall(rows, weight, weight, None, None)
+    yield "dense", LinearCall(rows, weight, weight, None, None)
 
 
-def _choices(layer: str, operation: str, call: Call, training: bool) -> list[Choice]:
-    batch = len(call.x)
-    if uses_triton(call.x.device):
-        decisions = import_module(f"bconv.ops.gpu.{operation}").KERNELS.decisions
-        works = ("forward", "backward") if training else ("inference",)
-        return [
-            Choice(layer, batch, work, _backend(d.candidate), d.reason, d.seconds, d.dropped)
-            for work, d in zip(works, decisions(call, training), strict=True)
-        ]
-    kernels = choose_kernels(operation, call, training)
-    work, backend = "training" if training else "inference", "cpu" if kernels else "reference"
-    return [Choice(layer, batch, work, backend, _reason(call, served=kernels is not None))]
+def _choice(layer: str, call: Call, training: bool) -> Choice:
+    needs = [training and t is not None and t.is_floating_point() for t in split(call)[0]]
+    place = layer, len(call.x), "training" if training else "inference"
+    served = prepare(call, needs) is not None
+    if not uses_triton(call.x.device):
+        return Choice(*place, "cpu" if served else "reference", _reason(call, served))
+    decision = decide(call, needs)
+    eager, in_graphs = decision.candidates
+    reason = decision.reason + (f"; {in_graphs} in a CUDA graph" if in_graphs != eager else "")
+    seconds = {name: times.wall for name, times in decision.times.items()}
+    return Choice(*place, _backend(eager), reason, seconds, decision.dropped)
 
 
 def _backend(candidate: str) -> str:
@@ -105,6 +97,6 @@ def _reason(call: Call, served: bool) -> str:
         return obstacle(call.x.device) or "TRITON_INTERPRET is set"
     if not has_cpu_kernels():
         return NOT_BUILT
-    if not call.may_use_kernels():
+    if call.is_left_to_compiler():
         return "the CPU kernels do not take this type"
     return f"{'the kernels are' if served else 'PyTorch is'} expected to be faster at this size"

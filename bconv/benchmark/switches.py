@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bconv.benchmark.plain import Implementation
 from bconv.benchmark.setting import Setting
+from bconv.internals import fp32_precision, set_fp32_precision
 from bconv.ops.backends import uses_triton
 from bconv.ops.gpu.selection import VARIABLE
 from bconv.train.device import choose_device
@@ -75,7 +76,7 @@ def torch_switches(setting: Setting) -> Iterator[None]:
     if not setting.on_gpu:
         yield
         return
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    read, write = fp32_precision, set_fp32_precision
     tf32, cudnn = setting.precision == "tf32", torch.backends.cudnn
     wanted, own, benchmark = "tf32" if tf32 else "ieee", {}, cudnn.benchmark
     # Under parents that say nothing, each switch shows its own value.

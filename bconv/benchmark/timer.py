@@ -9,6 +9,7 @@ from bconv.benchmark.cases import Case, Job
 from bconv.benchmark.memory import peak_bytes, peak_gpu_bytes
 from bconv.benchmark.plain import Implementation
 from bconv.benchmark.results import CaseResult, Measurement
+from bconv.internals import recompile_limit
 
 LEAST_ROUNDS = 3
 # A turn repeats a short job for this long, after a call that warms the caches.
@@ -35,7 +36,7 @@ def measure(name: str, case: Case, seconds: float, on_gpu: bool = False) -> Case
     """Checks every implementation's values, then measures its time and memory."""
     # Past a few recompilations of one function, torch.compile would quietly run it eagerly.
     torch.compiler.reset()
-    with torch._dynamo.config.patch(recompile_limit=64):
+    with recompile_limit(64):
         jobs, errors, failures, peaks = {}, {}, {}, {}
         for each in case.implementations:
             job = case.job(each)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bconv.ops.conv import padding_amounts
+from bconv.ops.reference.conv import padding_amounts
 
 Device = torch.device | str | int | None
 

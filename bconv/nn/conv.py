@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from bconv.nn.bilinear import BilinearLayer, Device, check_pair
 from bconv.ops.checks import pair
-from bconv.ops.conv import IntPair, gated_conv2d, padding_amounts
+from bconv.ops.conv import gated_conv2d
+from bconv.ops.reference.conv import IntPair, padding_amounts
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
@@ -74,8 +75,8 @@ class BConv2D(BilinearLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         parameters = (self.weight_u, self.weight_v, self.bias_u, self.bias_v)
-        geometry = (self.stride, self.padding, self.dilation, self.groups)
-        return gated_conv2d(x, *parameters, *geometry, self.residual, self.padding_mode)
+        options = (self.stride, self.padding, self.dilation, self.groups, self.residual)
+        return gated_conv2d(x, parameters, options, self.padding_mode)
 
     def extra_repr(self) -> str:
         settings = [

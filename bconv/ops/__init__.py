@@ -2,6 +2,7 @@
 
 from bconv.ops.backends import release_memory
 from bconv.ops.conv import bconv2d, relu_conv2d
+from bconv.ops.gpu.frozen import frozen_weights
 from bconv.ops.linear import bilinear_linear
 from bconv.ops.pool import max_pool2d
 from bconv.ops.stem import conv_pool_stem
@@ -10,6 +11,7 @@ __all__ = [
     "bconv2d",
     "bilinear_linear",
     "conv_pool_stem",
+    "frozen_weights",
     "max_pool2d",
     "release_memory",
     "relu_conv2d",

@@ -1,18 +1,18 @@
-"""Which kernels serve a call."""
+"""Which backend serves a call."""
 
 import functools
 import os
 import warnings
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Protocol, cast
 
 import torch
-from torch import Tensor
 
 from bconv.ops.buffers import release_idle
-from bconv.ops.call import Call, Gradients
+from bconv.ops.gpu import selection
 from bconv.ops.gpu.device import is_interpreted, obstacle
+from bconv.ops.reference.call import Call, Plan, split
 
 BACKENDS = ("reference", "cpu", "triton")
 
@@ -22,23 +22,6 @@ NOT_BUILT = (
 )
 
 
-class Kernels(Protocol):
-    """One operation on one backend. Both passes write into tensors that the caller made.
-
-    Two more methods are optional. `loses_to_eager_torch(call, training)` declines a call outside
-    compiled graphs. `specialised()` gives kernels that will only ever see one signature.
-    """
-
-    def covers(self, call: Any) -> bool: ...
-
-    def pays_off(self, call: Any, training: bool) -> bool:
-        """Whether the kernels should beat the reference on this call, which they cover."""
-
-    def forward(self, call: Any, out: Tensor, kept: Tensor | None) -> None: ...
-
-    def backward(self, call: Any, grad: Tensor, kept: Tensor, outs: Gradients) -> None: ...
-
-
 def forced_backend() -> str | None:
     name = os.environ.get("BCONV_BACKEND") or None
     if name is not None and name not in BACKENDS:
@@ -46,31 +29,21 @@ def forced_backend() -> str | None:
     return name
 
 
-def cpu_settings() -> tuple[object, ...]:
-    """All that choose_kernels depends on for CPU tensors, beside their layouts and dtypes."""
-    environment = os.environ
-    return (
-        environment.get("BCONV_BACKEND"),
-        environment.get("BCONV_CPU_ISA"),
-        torch.get_num_threads(),
-    )
-
-
-def choose_kernels(operation: str, call: Call, training: bool) -> Kernels | None:
-    """None stands for the reference, which also serves what a forced backend does not cover."""
-    forced = forced_backend()
-    if forced == "reference" or call.x.is_meta or not (call.x.numel() and call.kept_bytes()):
+def prepare(call: Call, needs: Sequence[bool]) -> Plan | None:
+    """None stands for plain PyTorch, which also serves what a forced backend does not cover."""
+    forced, x = forced_backend(), call.x
+    dense = all(t is None or (t.layout == torch.strided and t.numel()) for t in split(call)[0])
+    if forced == "reference" or x.is_meta or not dense:
         return None
-    if call.x.is_cpu and forced != "triton":
-        if forced == "cpu" and not has_cpu_kernels():
-            raise RuntimeError(f"BCONV_BACKEND=cpu, but {NOT_BUILT}")
-        kernels = _cpu_kernels(operation)
-    elif forced == "cpu":
-        raise ValueError(f"BCONV_BACKEND=cpu needs CPU tensors; got one on {call.x.device}")
-    else:
-        kernels = _triton_kernels(operation) if uses_triton(call.x.device) else None
-    if kernels and kernels.covers(call) and (forced == "cpu" or kernels.pays_off(call, training)):
-        return kernels
+    if not x.is_cpu and forced == "cpu":
+        raise ValueError(f"BCONV_BACKEND=cpu needs CPU tensors; got one on {x.device}")
+    if uses_triton(x.device):
+        import_module("bconv.ops.gpu.algorithms")  # which loads Triton
+        return selection.prepare(call, needs)
+    if forced == "cpu" and not has_cpu_kernels():
+        raise RuntimeError(f"BCONV_BACKEND=cpu, but {NOT_BUILT}")
+    if x.is_cpu and _is_cpu_ready():
+        return import_module("bconv.ops.cpu").prepare(call, needs, forced == "cpu")
     return None
 
 
@@ -97,11 +70,10 @@ def has_cpu_kernels() -> bool:
 
 
 @functools.cache
-def _cpu_kernels(operation: str) -> Kernels | None:
+def _is_cpu_ready() -> bool:
     if not has_cpu_kernels():
         warnings.warn(f"{NOT_BUILT}. Until then it runs at plain PyTorch's speed.", stacklevel=1)
-        return None
-    return cast(Kernels, import_module(f"bconv.ops.cpu.{operation}"))
+    return has_cpu_kernels()
 
 
 @functools.cache
@@ -112,8 +84,3 @@ def _is_ready(gpu: torch.device) -> bool:
     if reason is not None:
         warnings.warn(f"bconv runs plain PyTorch on {gpu}: {reason}", stacklevel=1)
     return reason is None
-
-
-@functools.cache
-def _triton_kernels(operation: str) -> Kernels:
-    return cast(Kernels, import_module(f"bconv.ops.gpu.{operation}").KERNELS)

@@ -5,9 +5,12 @@ long as the convolution that fills them.
 """
 
 import contextlib
+import functools
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,33 +25,40 @@ _idle: deque[mmap.mmap] = deque()
 
 
 def recycled(empty: Tensor) -> Tensor:
-    """Moves a fresh, dense tensor onto recycled memory if it is large, keeping its strides."""
-    if empty.nbytes < SMALLEST_BYTES or not empty.is_cpu:
-        return empty
-    block = _take(-(-empty.nbytes // _HUGE_PAGE) * _HUGE_PAGE)
-    lease = memoryview(block)[: empty.nbytes]
-    weakref.finalize(lease, _give_back, block).atexit = False
-    storage = torch.frombuffer(lease, dtype=torch.uint8).untyped_storage()
-    return empty.set_(storage, 0, empty.shape, empty.stride())
+    """This fresh, dense tensor or, if it is large, one of the same layout on recycled memory."""
+    return allocator(empty)() if empty.is_cpu and empty.nbytes >= SMALLEST_BYTES else empty
+
+
+def allocator(like: Tensor) -> Callable[[], Tensor]:
+    """Makes fresh tensors with the layout of this dense one."""
+    layout = like.shape, like.stride()
+    if like.is_cpu and like.nbytes >= SMALLEST_BYTES:
+        return functools.partial(_lease, like.nbytes, like.dtype, layout)
+    return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
 
 
 def release_idle() -> None:
     _idle.clear()
 
 
-def _take(size: int) -> mmap.mmap:
+def _lease(nbytes: int, dtype: torch.dtype, layout: Any) -> Tensor:
+    size = -(-nbytes // _HUGE_PAGE) * _HUGE_PAGE
     for block in reversed(_idle.copy()):
         if len(block) == size:
             with contextlib.suppress(ValueError):  # another thread was quicker
                 _idle.remove(block)
-                return block
-    # Such a result probably sets the peak of its job, and idle blocks would only add to that.
-    if 3 * size > IDLE_LIMIT_BYTES:
-        release_idle()
-    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        block.madvise(mmap.MADV_HUGEPAGE)
-    return block
+                break
+    else:
+        # Such a result probably sets the peak of its job, and idle blocks would only add to that.
+        if 3 * size > IDLE_LIMIT_BYTES:
+            release_idle()
+        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            block.madvise(mmap.MADV_HUGEPAGE)
+    lease = memoryview(block)[:nbytes]
+    weakref.finalize(lease, _give_back, block).atexit = False
+    tensor = torch.frombuffer(lease, dtype=dtype)
+    return tensor.set_(tensor.untyped_storage(), 0, *layout)
 
 
 def _give_back(block: mmap.mmap) -> None:

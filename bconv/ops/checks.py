@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bconv.internals import is_any_autocast_enabled
+
 
 def pair(name: str, value: int | Sequence[int], least: int) -> tuple[int, int]:
     """An int, or one for each axis, as two ints."""
@@ -38,14 +40,20 @@ def check_shape(name: str, tensor: Tensor | None, shape: torch.Size) -> None:
         raise ValueError(f"{name} must have shape {list(shape)}; got {list(tensor.shape)}")
 
 
-def autocast(*tensors: Any) -> Sequence[Any]:
+def autocast(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
     """The arguments as a convolution or a matrix product would cast them, in an autocast region."""
-    device = "cuda" if getattr(tensors[0], "is_cuda", False) else "cpu"
-    if not torch.is_autocast_enabled(device):
+    x = tensors[0]
+    # torch's quick question leaves some devices out.
+    if not isinstance(x, Tensor) or ((x.is_cpu or x.is_cuda) and not is_any_autocast_enabled()):
         return tensors
-    eligible = (torch.float32, torch.bfloat16, torch.float16)
+    device = x.device.type
+    if x.is_meta or not torch.is_autocast_enabled(device):
+        return tensors
     dtype = torch.get_autocast_dtype(device)
-    return [t.to(dtype) if isinstance(t, Tensor) and t.dtype in eligible else t for t in tensors]
+    others = {torch.float32, torch.bfloat16, torch.float16} - {dtype}
+    return tuple(
+        [t.to(dtype) if isinstance(t, Tensor) and t.dtype in others else t for t in tensors]
+    )
 
 
 def check_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
@@ -71,3 +79,10 @@ def check_alike(name: str, tensor: Tensor, **others: Tensor | None) -> None:
                 f"{name} is {tensor.dtype} but {other_name} is {other.dtype}; "
                 "give them one dtype with .to()"
             )
+
+
+def check_branches(x: Tensor, u: Tensor, v: Any, bias_u: Any, bias_v: Any) -> None:
+    check_shape("weight_v", v, u.shape)
+    check_shape("bias_u", bias_u, u.shape[:1])
+    check_shape("bias_v", bias_v, u.shape[:1])
+    check_alike("x", x, weight_u=u, weight_v=v, bias_u=bias_u, bias_v=bias_v)

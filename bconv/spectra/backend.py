@@ -5,39 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bconv.ops.autograd import is_transformed
-from bconv.ops.backends import forced_backend, has_cpu_kernels, uses_triton
+from bconv.internals import is_transformed, is_watched
 from bconv.ops.buffers import recycled
-from bconv.ops.linear import LinearCall
+from bconv.ops.dispatch import kernels_for
+from bconv.ops.reference.linear import MatmulCall
 
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether a tracer watches its operations, or it has no values at all."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return True
-    return bool(torch._C._len_torch_dispatch_stack()) or tensor.is_meta
-
-
-def triton_serves(tensor: Tensor) -> bool:
-    """The kernels compute in float32, so float64 stays with torch. So does whatever is traced."""
-    if is_traced(tensor):
-        return False
-    return tensor.dtype == torch.float32 and tensor.numel() > 0 and uses_triton(tensor.device)
+    return is_watched([tensor]) or tensor.is_meta
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """left · right, without a gradient, on the dense layer's CPU kernel where that is faster."""
     if is_transformed([left, right]):
         return full_matmul(left, right)
+    if kernels := kernels_for(MatmulCall(left, right)):
+        return kernels(left, right)
     out = recycled(left.new_empty(len(left), right.shape[1]))
-    if left.is_cpu and forced_backend() in (None, "cpu") and has_cpu_kernels():
-        from bconv import _cpu
-        from bconv.ops.cpu import linear, native
-
-        call = LinearCall(left, right.T, right.T, None, None)
-        if linear.covers(call) and linear.pays_off(call, training=False):
-            native.launch(_cpu.matmul, left, right, None, out)
-            return out
     if _is_lowered(left):
         return out.copy_(full_matmul(left, right))
     return torch.mm(left, right, out=out)

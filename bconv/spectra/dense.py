@@ -1,17 +1,18 @@
 """The quadratic forms of a layer, written out as D×D matrices."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bconv.ops.autograd import is_transformed
+from bconv.internals import is_transformed
 from bconv.ops.buffers import recycled
-from bconv.ops.gpu.selection import perform
-from bconv.ops.gpu.work import TRITON, Inputs, Run, Work, random_arguments
+from bconv.ops.dispatch import kernels_for
+from bconv.ops.gpu.work import TRITON, Work, work_of
+from bconv.ops.reference.call import Plan
 from bconv.spectra.arguments import Directions, Indices, as_directions, as_indices
-from bconv.spectra.backend import full_matmul, no_autocast, triton_serves
+from bconv.spectra.backend import full_matmul, no_autocast
 from bconv.spectra.memory import check_fits
 from bconv.spectra.patches import Layer, branch_rows
 
@@ -81,12 +82,9 @@ class _DenseForms(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u: Tensor, v: Tensor, mix: Tensor | None, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(u, v, mix)
-        out = recycled(u.new_empty(_shape(u, mix), dtype=dtype))
-        if out.numel() and triton_serves(u):
-            perform(_WORK, [u, v, mix, dtype], [out])
-        elif out.numel():
-            _write_forms(u, v, mix, out)
-        return out
+        call = FormsCall(u, v, mix, dtype)
+        kernels = kernels_for(call)
+        return kernels(u, v, mix) if kernels else call.reference()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -117,15 +115,27 @@ def _write_forms(u: Tensor, v: Tensor, mix: Tensor | None, out: Tensor) -> None:
             torch.add(left_column * right, right_column * left, out=block)
 
 
-def _as_run(write: Callable[..., None]) -> Run:
-    """The inputs end in the result's dtype, which tells one piece of work from another."""
-    return lambda inputs, outs: write(*inputs[:3], *outs)
+class FormsCall(NamedTuple):
+    """The arguments of `dense_forms`, as the backends take them. x is u."""
+
+    x: Tensor
+    v: Tensor
+    mix: Tensor | None
+    dtype: torch.dtype
+
+    def empty_output(self) -> Tensor:
+        return self.x.new_empty(_shape(self.x, self.mix), dtype=self.dtype)
+
+    def reference(self) -> Tensor:
+        out = recycled(self.empty_output())
+        if out.numel():
+            _write_forms(self.x, self.v, self.mix, out)
+        return out
 
 
-def _triton_candidates(inputs: Inputs) -> dict[str, Run]:
+@work_of.register
+def _triton_work(call: FormsCall, needs: Sequence[bool]) -> Work:
     from bconv_kernels.forms import symmetric_forms
 
-    return {TRITON: _as_run(symmetric_forms)}
-
-
-_WORK = Work("dense forms", _triton_candidates, _as_run(_write_forms), random_arguments)
+    plan = Plan(lambda tensors, out, _: symmetric_forms(tensors[0], tensors[1], tensors[2], out))
+    return Work("dense forms", {TRITON: lambda: plan} if call.x.dtype == torch.float32 else {})

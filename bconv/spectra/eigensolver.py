@@ -1,15 +1,15 @@
 """Eigenpairs of a batch of small symmetric matrices."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor
 
 from bconv.ops.buffers import recycled
-from bconv.ops.gpu.selection import perform
-from bconv.ops.gpu.work import TRITON, Inputs, Run, Work, random_like
-from bconv.spectra.backend import triton_serves
+from bconv.ops.dispatch import kernels_for
+from bconv.ops.gpu.work import TRITON, Work, random_like, work_of
+from bconv.ops.reference.call import Plan
 from bconv.spectra.threads import map_over_threads
 
 # Below this many elements, handing work to other threads takes longer than doing it.
@@ -29,14 +29,8 @@ def eigenpairs(cores: Tensor, graded: bool = False) -> tuple[Tensor, Tensor]:
 
 def solve(cores: Tensor) -> tuple[Tensor, Tensor]:
     """Values in any order, and vectors as rows."""
-    if triton_serves(cores):
-        from bconv_kernels.jacobi import LARGEST_MATRIX
-
-        if cores.shape[1] <= LARGEST_MATRIX:
-            values, vectors = cores.new_empty(cores.shape[:2]), cores.new_empty(cores.shape)
-            perform(_WORK, [cores.detach().contiguous()], [values, vectors])
-            return values, vectors
-    return solve_with_torch(cores)
+    kernels = kernels_for(call := EigenCall(cores))
+    return call.parts(kernels(cores)) if kernels else solve_with_torch(cores)
 
 
 def solve_with_torch(cores: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,32 +69,48 @@ def solve_with_triton(cores: Tensor) -> tuple[Tensor, Tensor]:
     return values, vectors
 
 
-def _copying(solver: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Run:
-    def run(inputs: Inputs, outs: Any) -> None:
-        for out, result in zip(outs, solver(*inputs), strict=True):
-            out.copy_(result)
+class EigenCall(NamedTuple):
+    """Symmetric matrices, as the backends take them. The vectors and the values are one output."""
 
-    return run
+    x: Tensor
+
+    def empty_output(self) -> Tensor:
+        return self.x.new_empty(self.x.numel() + len(self.x) * self.x.shape[1])
+
+    def reference(self) -> Tensor:
+        return _joined(*solve_with_torch(self.x))
+
+    def parts(self, out: Tensor) -> tuple[Tensor, Tensor]:
+        return out[self.x.numel() :].view(self.x.shape[:2]), out[: self.x.numel()].view(
+            self.x.shape
+        )
 
 
-def _symmetric_sample(inputs: Inputs, generator: Generator) -> Inputs:
-    half = random_like(inputs[0], generator)
-    return [half + half.mT]
+def _joined(values: Tensor, vectors: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.cat([vectors.flatten(), values.flatten()], out=out)
 
 
-def _invariants(outs: Any) -> list[Tensor]:
+@work_of.register
+def _triton_work(call: EigenCall, needs: Sequence[bool]) -> Work:
+    from bconv_kernels.jacobi import LARGEST_MATRIX
+
+    def forward(tensors: Any, out: Tensor, _: None) -> None:
+        _joined(*solve_with_triton(tensors[0].detach()), out)
+
+    fits = call.x.dtype == torch.float32 and call.x.shape[1] <= LARGEST_MATRIX
+    candidates = {TRITON: lambda: Plan(forward)} if fits else {}
+    return Work("eigenpairs", candidates, sample=_symmetric_sample, comparable=_invariants)
+
+
+def _symmetric_sample(call: EigenCall, generator: Generator) -> EigenCall:
+    half = random_like(call.x, generator)
+    return EigenCall(half + half.mT)
+
+
+def _invariants(call: EigenCall, results: Sequence[Tensor]) -> list[Tensor]:
     """Order and signs are free. The matrix that the pairs add up to, and their angles, are not."""
-    values, vectors = (out.double() for out in outs)
+    values, vectors = call.parts(results[0].double())
     return [vectors.mT @ (values[:, :, None] * vectors), vectors @ vectors.mT]
-
-
-_WORK = Work(
-    "eigenpairs",
-    lambda inputs: {TRITON: _copying(solve_with_triton)},
-    _copying(solve_with_torch),
-    _symmetric_sample,
-    comparable=_invariants,
-)
 
 
 def _eigh(cores: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from bconv.nn import BConv2D, FCBilinear
 from bconv.ops.checks import check_alike, check_dimensions
-from bconv.ops.conv import gated_conv2d, padding_amounts
+from bconv.ops.conv import gated_conv2d
 from bconv.ops.linear import bilinear_linear
+from bconv.ops.reference.conv import padding_amounts
 
 Layer = BConv2D | FCBilinear
 
@@ -100,7 +101,7 @@ class Patches:
 
     def _gated(self, x: Tensor, u: Tensor, v: Tensor, bias_u: Tensor, bias_v: Tensor) -> Tensor:
         geometry = (self.stride, self.padding, self.dilation)
-        return gated_conv2d(x, u, v, bias_u, bias_v, *geometry, 1, False, self.padding_mode)
+        return gated_conv2d(x, (u, v, bias_u, bias_v), (*geometry, 1, False), self.padding_mode)
 
     def _gains_from_kernels(self, x: Tensor) -> bool:
         channels, height, width = self.shape

@@ -31,6 +31,7 @@ def shared_span(vectors: Tensor) -> Span | None:
         # The last few first, since a spectrum that was cut short fails at once.
         for part in reversed(vectors.split(max(1, count // 8))):
             parts.append(full_matmul(part, basis.T))
-            if not full_matmul(parts[-1], basis).sub_(part).norm(dim=2).max() <= limit:
+            outside = full_matmul(parts[-1], basis).sub_(part).norm(dim=2)
+            if not (outside <= limit * part.norm(dim=2)).all():
                 return None
     return Span(basis, torch.cat(parts[::-1]))

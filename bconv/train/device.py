@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from bconv.internals import tree_map_only
 
 Forward = Callable[[Tensor], tuple[Tensor, Tensor]]
 _WARM_UP_CALLS = 3

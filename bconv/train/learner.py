@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bconv.internals import add_to_each
 from bconv.train.config import MOST_SAMPLES, TrainConfig
 from bconv.train.device import Graphed, at_precision, device_of, upload
 from bconv.train.optimiser import Optimiser
@@ -68,7 +69,7 @@ class Learner:
             columns = (column.index_select(0, part_rows) for column in samples)
             results = self.gradients(type(samples), len(rows), *columns)
             if totals:
-                torch._foreach_add_(totals, list(results))
+                add_to_each(totals, list(results))
             else:  # a graph's next replay would overwrite them
                 totals = [each.clone() if len(parts) > 1 else each for each in results]
         terms, *gradients = totals

@@ -8,6 +8,7 @@ from .candidates import DTYPES, conv_candidates, linear_candidates
 from .pool import LARGEST_POOL, max_pool_backward, max_pool_forward
 from .problem import Candidate, Problem, conv_problem, linear_problem
 from .stem import stem_backward, stem_forward
+from .stem_candidates import stem_candidates
 from .stem_unfused import can_unfuse, unfused_stem_backward, unfused_stem_forward
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "max_pool_backward",
     "max_pool_forward",
     "stem_backward",
+    "stem_candidates",
     "stem_forward",
     "unfused_stem_backward",
     "unfused_stem_forward",

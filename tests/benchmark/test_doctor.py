@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from bconv import spectra
 from bconv.benchmark import health, spectra_cases
@@ -12,6 +13,7 @@ from bconv.benchmark.setting import CPU, Setting
 from bconv.cli import main
 from bconv.nn import BConv2D, FCBilinear, MaxPool, Stem
 from bconv.ops.gpu import selection
+from bconv.ops.gpu.trials import Times
 
 in_the_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
 
@@ -32,15 +34,17 @@ def test_every_layer_has_a_backend_and_a_reason(monkeypatch):
 
 @in_the_interpreter
 def test_the_trials_findings_are_shown(triton, monkeypatch, capsys):
-    def decide(work, runs, inputs, outs):
-        best = next(iter(runs))
-        return selection.Decision(work.name, best, "quickest", {best: 2e-3}, {"stacked": "wrong"})
+    def decide(work, *arguments):
+        best, times = next(iter(work.candidates)), Times(2e-3, 1e-3, 1e-3)
+        found = {"times": {best: times}, "dropped": {"stacked": "wrong"}}
+        return selection.Decision((best, "direct-64"), "quickest", **found)
 
-    monkeypatch.setattr(selection, "_decide", decide)
+    monkeypatch.setenv("BCONV_GPU_CANDIDATE", "fastest")
+    monkeypatch.setattr(selection, "_try", decide)
     assert main(["doctor", "--only", "choices"]) == 0
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    why = "quickest (spectral-128 2.000 ms, not stacked: wrong)"
-    assert f"| block 32×32 | 256 | backward | triton spectral-128 | {why} |" in rows
+    why = "quickest; direct-64 in a CUDA graph (spectral-128 2.000 ms, not stacked: wrong)"
+    assert f"| block 32×32 | 256 | training | triton spectral-128 | {why} |" in rows
 
 
 @in_the_interpreter
@@ -67,7 +71,7 @@ def test_the_check_of_decompose_reaches_the_eigensolvers_kernel(triton, monkeypa
 
 def test_a_wrong_kernel_fails_the_command(without_triton, monkeypatch, capsys):
     monkeypatch.setattr(
-        "bconv.ops.cpu.pool.backward", lambda call, grad, kept, outs: outs[0].zero_()
+        "bconv._cpu.pool_backward", lambda *arguments: from_dlpack(arguments[-1]).zero_()
     )
     assert main(["doctor", "--device", "cpu", "--only", "checks"]) == 1
     printed = capsys.readouterr()

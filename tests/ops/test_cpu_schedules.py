@@ -11,8 +11,8 @@ from hypothesis import given, strategies as st
 from torch.nn.grad import conv2d_weight
 
 from bconv import _cpu, bconv2d
-from bconv.ops import operator, relu_conv2d
-from bconv.ops.cpu import conv, direct, native, plan, shapes, spectral
+from bconv.ops import cache, dispatch, relu_conv2d
+from bconv.ops.cpu import conv, direct, native, schedule, shapes, spectral
 from tests.oracle import (
     TOLERANCE,
     assert_accurate_by_region,
@@ -42,9 +42,9 @@ def force_plan(monkeypatch, sizes, direct=False, chunk=(0, 0), **fields):
 
     def forced(task):
         (rows, down), (columns, across) = map(cut, (task.shape.rows, task.shape.columns), sizes)
-        return shapes.Plan(direct, rows, columns, (down, across), chunk=chunk, **fields)
+        return shapes.Schedule(direct, rows, columns, (down, across), chunk=chunk, **fields)
 
-    monkeypatch.setattr(conv, "choose_plan", forced)
+    monkeypatch.setattr(conv, "choose_schedule", forced)
 
 
 @pytest.mark.parametrize("sizes", [*((n, n) for n in _cpu.TRANSFORM_SIZES), (9, 12), (12, 9)])
@@ -124,7 +124,7 @@ def test_any_geometry_under_any_candidate_plan(instruction_set, set_threads, dat
         return data.draw(st.integers(low, high))
 
     def some_plan(task):
-        plans = list(plan.candidate_plans(task))
+        plans = list(schedule.candidate_schedules(task))
         direct = data.draw(st.sampled_from(sorted({p.direct for p in plans})))
         return data.draw(st.sampled_from([p for p in plans if p.direct == direct]))
 
@@ -149,7 +149,8 @@ def test_any_geometry_under_any_candidate_plan(instruction_set, set_threads, dat
     biases = torch.randn(2, groups * outputs)
     u, v = (torch.conv2d(x, *branch, **options) for branch in zip(weights, biases, strict=True))
     grad = torch.randn_like(u)
-    with mock.patch.object(conv, "choose_plan", some_plan):
+    cache.forget()
+    with mock.patch.object(conv, "choose_schedule", some_plan):
         pairs = both(bconv2d, two_convs, [x, *weights, *biases], grad, **options)
     squares = [(grad * other).square() for other in (v, u)]
     terms = [conv2d_weight(x.square(), weights[0].shape, each, **options) for each in squares]
@@ -192,7 +193,7 @@ def test_any_values_are_accurate_in_every_region(instruction_set, set_threads, s
     draw = random.randint
 
     def spectral_plan(task):
-        return random.choice([p for p in plan.candidate_plans(task) if not p.direct])
+        return random.choice([p for p in schedule.candidate_schedules(task) if not p.direct])
 
     torch.manual_seed(seed)
     set_threads(draw(1, 3))
@@ -207,7 +208,8 @@ def test_any_values_are_accurate_in_every_region(instruction_set, set_threads, s
     }
     functions = (bconv2d, two_convs) if len(weights) == 2 else (relu_conv2d, conv_relu)
     grad = spoil(torch.randn_like(torch.conv2d(x, weights[0], **options)), draw)
-    with mock.patch.object(conv, "choose_plan", spectral_plan):
+    cache.forget()
+    with mock.patch.object(conv, "choose_schedule", spectral_plan):
         assert_accurate_by_region(*functions, [x, *weights, *biases], grad, **options)
 
 
@@ -239,18 +241,16 @@ def test_torchs_faster_ways_keep_values_and_layout(shape, outputs, dtype, layout
 
 
 def test_large_layers_recompute_their_branches(cpu_kernels, monkeypatch):
-    monkeypatch.setattr(operator, "_routes", {})
-    monkeypatch.setattr(operator, "KEEP_LIMIT_BYTES", 1000)
-    monkeypatch.setattr(operator, "RECOMPUTED_PART_BYTES", 6000)
+    monkeypatch.setattr(dispatch, "SAVE_LIMIT_BYTES", 1000)
+    monkeypatch.setattr(dispatch, "RECOMPUTED_PART_BYTES", 6000)
     tensors = inputs(5, 4, 9, 9)
-    assert bconv2d(tensors[0].requires_grad_(), *tensors[1:]).grad_fn.saved_tensors[-1].numel() == 0
+    assert bconv2d(tensors[0].requires_grad_(), *tensors[1:]).grad_fn.saved_tensors[-1] is None
     assert_matches(bconv2d, two_convs, tensors, **SAME)
 
 
 def test_recomputed_parts_add_up_in_float32(cpu_kernels, monkeypatch):
-    monkeypatch.setattr(operator, "_routes", {})
-    monkeypatch.setattr(operator, "KEEP_LIMIT_BYTES", 1)
-    monkeypatch.setattr(operator, "RECOMPUTED_PART_BYTES", 4)
+    monkeypatch.setattr(dispatch, "SAVE_LIMIT_BYTES", 1)
+    monkeypatch.setattr(dispatch, "RECOMPUTED_PART_BYTES", 4)
     x = torch.ones(512, 1, 1, 1, dtype=torch.bfloat16)
     u, v = (torch.ones_like(x[:1], requires_grad=True) for _ in range(2))
     bconv2d(x, u, v).sum().backward()
@@ -287,9 +287,9 @@ def test_forked_worker(cpu_kernels, set_threads):
 def test_extension_refuses_arrays_that_do_not_fit():
     a, b = torch.ones(3, 4), torch.ones(4, 5)
     with pytest.raises(ValueError, match="bad out"):
-        native.launch(_cpu.matmul, a, b, None, torch.empty(3, 4))
+        native.bind(_cpu.matmul)(a, b, None, torch.empty(3, 4))
     with pytest.raises(TypeError):
-        native.launch(_cpu.matmul, a, b, None, torch.empty(3, 5, dtype=torch.float64))
+        native.bind(_cpu.matmul)(a, b, None, torch.empty(3, 5, dtype=torch.float64))
 
 
 def test_kept_spectra_follow_the_weights(instruction_set, monkeypatch):
@@ -312,5 +312,5 @@ def test_plans_fit_the_memory_budget(batch, inputs, outputs, side, data):
     axis = shapes.AxisShape(side, taps, taps // 2, 1)
     shape = shapes.ConvShape(batch, inputs, outputs, 2, axis, axis)
     task = shapes.Task(shape, data.draw(st.booleans()), 16, threads)
-    chosen = plan.choose_plan(task)
+    chosen = schedule.choose_schedule(task)
     assert (direct if chosen.direct else spectral).workspace_bytes(task, chosen) <= 224 << 20

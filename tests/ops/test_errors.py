@@ -56,7 +56,7 @@ def test_bad_setting(cpu_kernels, monkeypatch, variable):
 
 def test_missing_extension_is_reported_at_first_use(monkeypatch):
     monkeypatch.setattr(backends, "has_cpu_kernels", lambda: False)
-    monkeypatch.setattr(backends, "_cpu_kernels", backends._cpu_kernels.__wrapped__)
+    monkeypatch.setattr(backends, "_is_cpu_ready", backends._is_cpu_ready.__wrapped__)
     with pytest.warns(UserWarning, match="without its CPU kernels"):
         assert bconv2d(X, W, W).shape == (2, 6, 6, 6)
     monkeypatch.setenv("BCONV_BACKEND", "cpu")

@@ -5,7 +5,7 @@ import torch
 
 from bconv import bconv2d
 from bconv.ops import bilinear_linear, conv_pool_stem
-from bconv.ops.cpu import conv, plan
+from bconv.ops.cpu import conv, schedule
 from bconv.ops.pool import max_pool2d
 from tests.oracle import assert_matches, two_convs
 
@@ -15,10 +15,10 @@ F = torch.nn.functional
 @pytest.mark.parametrize(("direct", "chunked"), [(True, False), (False, False), (False, True)])
 def test_convolutions(cpu_kernels, monkeypatch, direct, chunked):
     def first_of_kind(task):
-        plans = list(plan.candidate_plans(task))
+        plans = list(schedule.candidate_schedules(task))
         return next(p for p in plans if (p.direct, p.chunk.rows > 0) == (direct, chunked))
 
-    monkeypatch.setattr(conv, "choose_plan", first_of_kind)
+    monkeypatch.setattr(conv, "choose_schedule", first_of_kind)
     tensors = [torch.randn(2, 5, 9, 8), *torch.randn(2, 5, 5, 3, 3), *torch.randn(2, 5)]
     assert_matches(bconv2d, two_convs, tensors, padding=1, residual=True)
 

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from bconv import BConv2D, FCBilinear, b_sym, bconv2d, decompose
 from bconv.nn import MaxPool, Stem
-from bconv.ops import relu_conv2d
-from bconv.ops.gpu import selection, trials
+from bconv.ops import cache, frozen_weights, relu_conv2d
+from bconv.ops.gpu import trials
 from bconv.ops.pool import Window
 from tests.kernels.support import TOLERANCE
 from tests.oracle import (
@@ -46,13 +46,14 @@ def selecting(monkeypatch, tmp_path):
     """Chooses as on a GPU by default, but for made-up times by which the spectral path wins."""
     timed = []
 
-    def seconds(self, name):
+    def times(self, name):
         timed.append((self.work.name, name))
-        return {"spectral-128": 1.0, "torch": 3.0}.get(name, 2.0)
+        self.step(name)()
+        return trials.Times(*[{"spectral-128": 1.0, "torch": 3.0}.get(name, 2.0)] * 3)
 
     monkeypatch.setenv("BCONV_GPU_CANDIDATE", "fastest")
     monkeypatch.setenv("BCONV_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(trials.Trials, "seconds", seconds)
+    monkeypatch.setattr(trials.Trials, "times", times)
     return timed
 
 
@@ -84,10 +85,7 @@ def test_the_first_call_while_trials_run(selecting):
         assert_close(actual, wanted)
     assert torch.equal(generator.get_rng_state(), state)
     assert all(map(torch.equal, inputs, copies))
-    for work in ("conv forward", "conv backward"):
-        assert {(work, n) for n in ("direct-64", "spectral-128", "stacked", "torch")} <= {
-            *selecting
-        }
+    assert {("conv", n) for n in ("direct-64", "spectral-128", "stacked", "torch")} <= {*selecting}
     selecting.clear()
     assert "analyse" in kernels_run_by(lambda: bconv2d(x, u, v, **SAME))
     assert not selecting
@@ -105,15 +103,18 @@ def test_every_other_kernel_passes_its_trial(selecting, dtype):
     model = torch.nn.Sequential(Stem(3, 2, 3, window), MaxPool(window), FCBilinear(2, 3, True))
     model.to(dtype)(torch.randint(256, (1, 3, 6, 3), dtype=torch.uint8)).sum().backward()
     b_sym(model[2])
-    decompose(model[2], torch.ones(1, 3))
-    passes = [f"{op} {way}" for op in ("stem", "pool", "linear") for way in ("forward", "backward")]
+    decompose(FCBilinear(2, 3).to(dtype), torch.ones(1, 3))
     checked = {work for work, name in selecting if name in ("triton", "direct-64")}
-    assert checked == {*passes, "dense forms", "eigenpairs"}
-    assert (("stem backward", "unfused") in selecting) == (dtype != torch.float32)
+    assert checked == {"stem", "pool", "linear", "dense forms", "eigenpairs"}
+    assert (("stem", "unfused") in selecting) == (dtype != torch.float32)
 
 
 def test_torch_takes_over_from_the_first_call_where_it_is_faster(selecting, monkeypatch):
-    monkeypatch.setattr(trials.Trials, "seconds", lambda self, name: 1.0 + (name != "torch"))
+    def times(self, name):
+        self.step(name)()
+        return trials.Times(*[1.0 + (name != "torch")] * 3)
+
+    monkeypatch.setattr(trials.Trials, "times", times)
     inputs = block()
 
     # A checkpoint fails if its second run saves other tensors than its first.
@@ -124,12 +125,52 @@ def test_torch_takes_over_from_the_first_call_where_it_is_faster(selecting, monk
     assert not kernels_run_by(lambda: assert_matches(bconv2d, two_convs, inputs, padding="same"))
 
 
+def test_real_times_choose_among_every_pass(monkeypatch):
+    monkeypatch.setenv("BCONV_GPU_CANDIDATE", "fastest")
+    monkeypatch.setattr(trials, "SECONDS_PER_CANDIDATE", 0)
+    x, u, v = torch.randn(3, 2, 2, 1, 1)
+    assert_matches(bconv2d, two_convs, [x, u, v])
+    assert_close(bconv2d(x, u, v), two_convs(x.double(), u.double(), v.double()))
+
+
+@pytest.mark.parametrize("name", ["direct", "spectral"])
+def test_frozen_weights_are_packed_once_until_they_are_refreshed(monkeypatch, name):
+    monkeypatch.setenv("BCONV_GPU_CANDIDATE", name)
+    x, u, v = block()
+    other = u.flip(0)
+
+    def launches(weight):
+        with record() as found:
+            y = bconv2d(x, weight, v, **SAME)
+        assert_close(y, two_convs(x.double(), weight.double(), v.double(), **SAME))
+        return sum(len(launch.jobs) for launch in found)
+
+    usual = launches(u)
+    with frozen_weights() as weights:
+        assert launches(u) == launches(other) == usual > launches(u)
+        u.neg_()
+        weights.refresh()
+        assert launches(u) < usual
+    u.neg_()
+    assert launches(u) == usual
+
+
+def test_saved_tensors_may_come_back_in_another_layout():
+    def relaid(*tensors, **options):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: t.detach().mT.contiguous(), lambda t: t.mT
+        ):
+            return bconv2d(*tensors, **options)
+
+    assert_matches(relaid, two_convs, block(), **SAME)
+
+
 def test_deterministic_mode_repeats_its_bits(selecting, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     inputs = block()
     first, upstream = output_and_gradients(bconv2d, inputs, **SAME)
     for _ in range(9):
-        selection.forget()
+        cache.forget()
         assert all(
             map(torch.equal, first, output_and_gradients(bconv2d, inputs, upstream, **SAME)[0])
         )

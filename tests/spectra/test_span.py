@@ -58,3 +58,7 @@ def test_pairwise_similarity_of_many_directions():
 def test_activations_on_many_rows_can_be_traced():
     s, x = spectrum_of(FCBilinear(20, 3)), torch.randn(2, 63, 20)
     assert_close(make_fx(lambda x: s.activations(x))(x[0])(x[1]), s.activations(x[1]).double())
+
+
+def test_short_vectors_are_judged_by_their_own_length():
+    assert shared_span(1e-7 * torch.randn(4, 2, 16)) is None

@@ -7,7 +7,7 @@ bench/fit_costs.py; only their ratios matter, and they are the same on every mac
 from collections.abc import Mapping
 
 from bconv.ops.cpu import direct, native, spectral
-from bconv.ops.cpu.shapes import Plan, Task, parts
+from bconv.ops.cpu.shapes import Schedule, Task, parts
 from bconv.ops.cpu.sharing import missed
 
 WEIGHTS: Mapping[str, Mapping[str, float]] = {
@@ -103,18 +103,18 @@ WEIGHTS: Mapping[str, Mapping[str, float]] = {
 }
 
 
-def counts(task: Task, plan: Plan | None) -> tuple[str, dict[str, float]]:
-    """The name of the weights that apply, and what they apply to. No plan stands for PyTorch."""
+def counts(task: Task, schedule: Schedule | None) -> tuple[str, dict[str, float]]:
+    """The name of the weights that apply, and what they apply to. None stands for PyTorch."""
     direction = "backward" if task.backward else "forward"
-    if plan is None:
+    if schedule is None:
         return f"torch {direction}", _torch_counts(task)
-    if plan.direct:
-        return f"direct {direction}", direct.counts(task, plan)
-    return f"spectral {direction}", spectral.counts(task, plan)
+    if schedule.direct:
+        return f"direct {direction}", direct.counts(task, schedule)
+    return f"spectral {direction}", spectral.counts(task, schedule)
 
 
-def cost(task: Task, plan: Plan | None) -> float:
-    name, counted = counts(task, plan)
+def cost(task: Task, schedule: Schedule | None) -> float:
+    name, counted = counts(task, schedule)
     return sum(weight * counted[key] for key, weight in WEIGHTS[name].items())
 
 

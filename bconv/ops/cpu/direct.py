@@ -1,9 +1,9 @@
-"""The direct kernels' plans for a task, the memory they take, and the work they do."""
+"""The direct kernels' schedules for a task, the memory they take, and the work they do."""
 
 import math
 from collections.abc import Iterator
 
-from bconv.ops.cpu.shapes import LARGEST_TILE, Axis, AxisShape, Plan, Task, parts
+from bconv.ops.cpu.shapes import LARGEST_TILE, Axis, AxisShape, Schedule, Task, parts
 from bconv.ops.cpu.sharing import imbalance, missed, shares, team_choices
 
 # A block should stay in a core's own cache, yet have enough pixels to repay packing the weights.
@@ -13,7 +13,7 @@ FEWEST_PIXELS, MOST_PIXELS = 384, 1024
 TERMS_AT_ONCE, STRIP_VECTORS = 128, 4
 
 
-def plans(task: Task) -> Iterator[Plan]:
+def schedules(task: Task) -> Iterator[Schedule]:
     shape, (inputs, outputs) = task.shape, task.planes()
     spread = shape.rows.stride * shape.columns.stride
     planes = 2 * spread * inputs + outputs if task.backward else spread * inputs + STRIP_VECTORS
@@ -23,31 +23,31 @@ def plans(task: Task) -> Iterator[Plan]:
     # More tiles let the teams take bands of one image.
     for down in (fewest_down, parts(fewest_down, task.threads) * task.threads):
         rows, down = _cut(shape.rows, down)
-        tiled = Plan(True, rows, columns, (down, across), block=1, teams=1)
-        for plan in (tiled, *team_choices(task, tiled, task.threads)):
-            tiles = shares(task, plan).largest
+        tiled = Schedule(True, rows, columns, (down, across), block=1, teams=1)
+        for schedule in (tiled, *team_choices(task, tiled, task.threads)):
+            tiles = shares(task, schedule).largest
             blocks = parts(tiles, max(1, pixels // (rows.step * columns.step)))
-            yield plan._replace(block=parts(tiles, blocks))
+            yield schedule._replace(block=parts(tiles, blocks))
 
 
-def workspace_bytes(task: Task, plan: Plan) -> int:
+def workspace_bytes(task: Task, schedule: Schedule) -> int:
     shape, (inputs, outputs) = task.shape, task.planes()
-    slots = plan.block * plan.rows.transform * plan.columns.transform * inputs
-    pixels = plan.block * plan.rows.step * plan.columns.step
+    slots = schedule.block * schedule.rows.transform * schedule.columns.transform * inputs
+    pixels = schedule.block * schedule.rows.step * schedule.columns.step
     vectors = task.threads * (pixels * (STRIP_VECTORS + 1) + 2 * TERMS_AT_ONCE * STRIP_VECTORS)
-    vectors += plan.teams * slots
+    vectors += schedule.teams * slots
     if task.backward:
-        vectors += plan.teams * (slots + pixels * (outputs + STRIP_VECTORS))
+        vectors += schedule.teams * (slots + pixels * (outputs + STRIP_VECTORS))
         vectors += task.threads * TERMS_AT_ONCE * shape.taps()
-        vectors += (plan.teams - 1) * shape.inputs * shape.taps() * outputs
+        vectors += (schedule.teams - 1) * shape.inputs * shape.taps() * outputs
     return 4 * task.lanes * vectors + 8 * shape.inputs * shape.taps()
 
 
-def counts(task: Task, plan: Plan) -> dict[str, float]:
+def counts(task: Task, schedule: Schedule) -> dict[str, float]:
     shape, threads, (inputs, outputs) = task.shape, task.threads, task.planes()
-    tiles, members = shape.batch * math.prod(plan.tiles), threads // plan.teams
-    split = shares(task, plan)
-    blocks, waiting = split.blocks(plan.block), split.number * split.largest / tiles
+    tiles, members = shape.batch * math.prod(schedule.tiles), threads // schedule.teams
+    split = shares(task, schedule)
+    blocks, waiting = split.blocks(schedule.block), split.number * split.largest / tiles
     pixels, weights = shape.pixels() * waiting, shape.inputs * shape.taps() * outputs
     if task.backward:
         columns = shape.taps() * inputs
@@ -62,7 +62,7 @@ def counts(task: Task, plan: Plan) -> dict[str, float]:
     else:
         products = pixels * weights * imbalance(parts(outputs, task.lanes // 4), members)
         sums, packed = pixels * outputs * parts(weights, outputs * TERMS_AT_ONCE), 0
-    staged = tiles * plan.rows.transform * plan.columns.transform * inputs * waiting
+    staged = tiles * schedule.rows.transform * schedule.columns.transform * inputs * waiting
     moved = staged + pixels * outputs
     return {
         "products": products,
@@ -71,16 +71,16 @@ def counts(task: Task, plan: Plan) -> dict[str, float]:
         "weights": blocks * weights,
         "uncached_weights": blocks * weights * missed(4 * task.lanes * weights),
         "packed_taps": packed,
-        "copies": (plan.teams - 1) * weights,
+        "copies": (schedule.teams - 1) * weights,
         "staged": staged,
         "pixels": pixels * outputs,
-        "runs": tiles * (plan.rows.transform * inputs + plan.rows.step * outputs),
+        "runs": tiles * (schedule.rows.transform * inputs + schedule.rows.step * outputs),
         "uncached_pixels": moved * missed(4 * task.lanes * moved),
         "shared_pixels": (members > 1) * moved,
         "ragged_pixels": task.ragged_pixels(),
         "idle_fills": (members > 1)
         * moved
-        * (imbalance(plan.block * parts(max(shape.inputs, shape.outputs), 32), members) - 1),
+        * (imbalance(schedule.block * parts(max(shape.inputs, shape.outputs), 32), members) - 1),
         "rounds": (members > 1) * blocks * threads,
         "calls": threads,
     }

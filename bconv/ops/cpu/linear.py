@@ -1,41 +1,51 @@
 """The bilinear dense layer, on the extension's matrix product."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from bconv import _cpu
-from bconv.ops.call import Gradients
 from bconv.ops.cpu import native
-from bconv.ops.gate import gate_gradients
-from bconv.ops.linear import LinearCall
+from bconv.ops.reference.call import Plan
+from bconv.ops.reference.gate import gate_gradients
+from bconv.ops.reference.linear import LinearCall, MatmulCall, as_rows
 
 
-def covers(call: LinearCall) -> bool:
-    return call.may_use_kernels()
+def prepare(call: LinearCall, training: bool, forced: bool) -> Plan | None:
+    if not (call.is_matrix() and _serves(call.x, len(call.weight_u), forced)):
+        return None
+    matmul = native.bind(_cpu.matmul)
+
+    def forward(tensors: Any, out: Tensor, saved: Tensor | None) -> None:
+        x, out = as_rows(tensors[0]), as_rows(out)
+        both = out.new_empty(len(out), 2 * out.shape[1]) if saved is None else as_rows(saved)
+        branches = both.chunk(2, 1)
+        for branch, weight, bias in zip(branches, tensors[1:3], tensors[3:], strict=True):
+            matmul(x, weight.T, None if bias is None else bias.expand_as(branch), branch)
+        torch.mul(*branches, out=out)
+
+    def backward(tensors: Any, grad: Tensor, saved: Tensor, outs: Any) -> None:
+        x, grad_x = as_rows(tensors[0]), None if outs[0] is None else as_rows(outs[0])
+        for i, branch_grad in enumerate(gate_gradients(as_rows(grad), as_rows(saved).chunk(2, 1))):
+            if grad_x is not None:
+                matmul(branch_grad, tensors[1 + i], grad_x if i else None, grad_x)
+            if outs[1 + i] is not None:
+                matmul(branch_grad.T, x, None, outs[1 + i])
+            if outs[3 + i] is not None:
+                torch.sum(branch_grad, 0, out=outs[3 + i])
+
+    return Plan(forward, backward)
 
 
-def pays_off(call: LinearCall, training: bool) -> bool:
-    rows, (outputs, inputs) = call.x.shape[0], call.weight_u.shape
-    large = min(rows, outputs, inputs) >= 32 and rows * outputs * inputs >= 1 << 24
-    return large and native.outruns_blas()
+def prepare_matmul(call: MatmulCall, training: bool, forced: bool) -> Plan | None:
+    if not _serves(call.x, call.other.shape[1], forced):
+        return None
+    matmul = native.bind(_cpu.matmul)
+    return Plan(lambda tensors, out, _: matmul(*tensors, None, out))
 
 
-def forward(call: LinearCall, out: Tensor, kept: Tensor | None) -> None:
-    branches = (call.empty_kept() if kept is None else kept).chunk(2, 1)
-    for branch, weight, bias in zip(branches, call.weights(), call.biases(), strict=True):
-        addend = None if bias is None else bias.expand_as(branch)
-        native.launch(_cpu.matmul, call.x, weight.T, addend, branch)
-    torch.mul(*branches, out=out)
-
-
-def backward(call: LinearCall, grad: Tensor, kept: Tensor, outs: Gradients) -> None:
-    grad_x = outs[0]
-    for i, branch_grad in enumerate(gate_gradients(grad, kept.chunk(2, 1))):
-        grad_weight, grad_bias = outs[1 + i], outs[3 + i]
-        if grad_x is not None:
-            addend = grad_x if i else None
-            native.launch(_cpu.matmul, branch_grad, call.weights()[i], addend, grad_x)
-        if grad_weight is not None:
-            native.launch(_cpu.matmul, branch_grad.T, call.x, None, grad_weight)
-        if grad_bias is not None:
-            torch.sum(branch_grad, 0, out=grad_bias)
+def _serves(x: Tensor, outputs: int, forced: bool) -> bool:
+    inputs = x.shape[-1]
+    large = min(x.numel() // inputs, outputs, inputs) >= 32 and x.numel() * outputs >= 1 << 24
+    return x.dtype == torch.float32 and (forced or (large and native.outruns_blas()))

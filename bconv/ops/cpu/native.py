@@ -1,7 +1,8 @@
 """Calls into the compiled extension."""
 
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 # torch comes first, so that the extension shares its OpenMP runtime.
@@ -10,11 +11,8 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from bconv import _cpu
-from bconv.ops.cpu.shapes import Axis
 
 _FASTEST = next(iter(_cpu.LANES))
-# Asking whether these are tensors would be slow.
-_PLAIN = frozenset([type(None), bool, tuple, bytearray, Axis])
 
 
 def instruction_set(channels: int = 1 << 30) -> str:
@@ -38,19 +36,14 @@ def outruns_blas() -> bool:
     return _cpu.IS_AMD and lanes() == 16
 
 
-def launch(kernel: Callable[..., None], *arguments: Any, isa: str | None = None) -> None:
-    # The thread count is read on every call: a forked worker survives only with one thread.
-    kernel(isa or instruction_set(), torch.get_num_threads(), *_exported(arguments))
+def bind(kernel: Callable[..., None], *options: Any, isa: str | None = None) -> Callable[..., None]:
+    """The kernel as a function of its arrays, on this many threads."""
+    bound = functools.partial(kernel, isa or instruction_set(), torch.get_num_threads(), *options)
 
+    def launch(*arrays: Tensor | None) -> None:
+        # DLPack knows nothing of the lazy negation in views such as `z.conj().imag`.
+        bound(
+            *[t if t is None else to_dlpack(t.resolve_neg() if t.is_neg() else t) for t in arrays]
+        )
 
-def _exported(arguments: Sequence[Any]) -> list[Any]:
-    return [argument if type(argument) in _PLAIN else _export(argument) for argument in arguments]
-
-
-def _export(argument: Any) -> Any:
-    if type(argument) is list:
-        return _exported(argument)
-    if not isinstance(argument, Tensor):
-        return argument
-    # DLPack knows nothing of the lazy negation in views such as `z.conj().imag`.
-    return to_dlpack(argument.resolve_neg() if argument.is_neg() else argument)
+    return launch

@@ -1,36 +1,29 @@
 """Max-pooling."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from bconv import _cpu
-from bconv.ops.call import Gradients, is_channels_last
 from bconv.ops.cpu import native
-from bconv.ops.pool import PoolCall
+from bconv.ops.reference.call import CPU_KERNEL_DTYPES, Plan
+from bconv.ops.reference.pool import PoolCall
 
 # The kernels number a plane's pixels with 32 bits.
 LARGEST_PLANE = 1 << 26
 
 
-def covers(call: PoolCall) -> bool:
-    return call.may_use_kernels() and call.x.shape[2] * call.x.shape[3] <= LARGEST_PLANE
+def prepare(call: PoolCall, training: bool, forced: bool) -> Plan | None:
+    covered = (
+        call.x.dtype in CPU_KERNEL_DTYPES and call.x.shape[2] * call.x.shape[3] <= LARGEST_PLANE
+    )
+    wins = call.saved_bytes() * call.size**2 >= 100_000 and not call.suits_torch(training)
+    if not (covered and (wins or forced)):
+        return None
+    pool, unpool = (native.bind(k, call.window()) for k in (_cpu.pool_forward, _cpu.pool_backward))
 
+    def backward(tensors: Any, grad: Tensor, saved: Tensor, outs: Any) -> None:
+        unpool(grad, saved.contiguous(memory_format=torch.channels_last), *outs)
 
-def pays_off(call: PoolCall, training: bool) -> bool:
-    return call.kept_bytes() * call.size**2 >= 100_000
-
-
-def loses_to_eager_torch(call: PoolCall, training: bool) -> bool:
-    """torch takes all of a pixel's channels at once, which wins where windows hardly overlap."""
-    overlap, channels = (2, 16) if training else (1, 64)
-    small = call.size <= min(4, overlap * call.stride)
-    return small and call.x.shape[1] >= channels and is_channels_last(call.x)
-
-
-def forward(call: PoolCall, out: Tensor, kept: Tensor | None) -> None:
-    native.launch(_cpu.pool_forward, call.x, call.window(), out, kept)
-
-
-def backward(call: PoolCall, grad: Tensor, kept: Tensor, outs: Gradients) -> None:
-    argmax = kept.contiguous(memory_format=torch.channels_last)
-    native.launch(_cpu.pool_backward, grad, argmax, call.window(), *outs)
+    return Plan(lambda tensors, out, saved: pool(*tensors, out, saved), backward)

@@ -75,17 +75,15 @@ class Task(NamedTuple):
 
     def ragged_pixels(self) -> int:
         """Vectors that are only part full, and so are moved through a buffer."""
-        shape, inputs = (
-            self.shape,
-            self.shape.batch * self.shape.rows.inputs * self.shape.columns.inputs,
-        )
+        shape = self.shape
+        inputs = shape.batch * shape.rows.inputs * shape.columns.inputs
         return (
             bool(shape.inputs % self.lanes) * inputs
             + bool(shape.outputs % self.lanes) * shape.branches * shape.pixels()
         )
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     direct: bool  # or else spectral
     rows: Axis
     columns: Axis
@@ -97,13 +95,9 @@ class Plan(NamedTuple):
     reuses_filters: bool = False
 
     def bins(self) -> int:
-        return bins_of(self.rows, self.columns)
-
-
-def bins_of(rows: Axis, columns: Axis) -> int:
-    """As in csrc/vector/transform.h."""
-    height, width = rows.transform, columns.transform
-    return (2 - width % 2) * (height // 2 + 1) + (width - 1) // 2 * height
+        """As in csrc/vector/transform.h."""
+        height, width = self.rows.transform, self.columns.transform
+        return (2 - width % 2) * (height // 2 + 1) + (width - 1) // 2 * height
 
 
 def axis_choices(shape: AxisShape) -> list[tuple[Axis, int]]:

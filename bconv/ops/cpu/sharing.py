@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bconv.ops.cpu.shapes import Plan, Task, parts
+from bconv.ops.cpu.shapes import Schedule, Task, parts
 
 
 class Shares(NamedTuple):
@@ -15,27 +15,25 @@ class Shares(NamedTuple):
         return self.number * parts(self.largest, block)
 
 
-def shares(task: Task, plan: Plan) -> Shares:
-    grain, grains = _grains(task, plan)
-    count = plan.teams * (2 if plan.banded and task.backward else 1)
+def shares(task: Task, schedule: Schedule) -> Shares:
+    grain, grains = _grains(task, schedule)
+    count = schedule.teams * (2 if schedule.banded and task.backward else 1)
     return Shares(count, parts(grains, count) * grain)
 
 
-def team_choices(task: Task, plan: Plan, limit: int) -> Iterator[Plan]:
+def team_choices(task: Task, schedule: Schedule, limit: int) -> Iterator[Schedule]:
     """With as many equal teams as the limit allows: on whole images, and if need be on bands."""
-    batch, sizes = (
-        task.shape.batch,
-        [n for n in range(1, limit + 1) if task.threads % n == 0] or [1],
-    )
+    batch = task.shape.batch
+    sizes = [n for n in range(1, limit + 1) if task.threads % n == 0] or [1]
     teams = max(size for size in sizes if size <= batch)
-    yield plan._replace(teams=teams)
-    if plan.tiles != (1, 1) and (teams < sizes[-1] or imbalance(batch, teams) > 1.1):
-        most = _grains(task, plan._replace(banded=True))[1]
+    yield schedule._replace(teams=teams)
+    if schedule.tiles != (1, 1) and (teams < sizes[-1] or imbalance(batch, teams) > 1.1):
+        most = _grains(task, schedule._replace(banded=True))[1]
         if task.backward:
-            reach = parts(plan.rows.transform, plan.rows.step * plan.rows.stride)
+            reach = parts(schedule.rows.transform, schedule.rows.step * schedule.rows.stride)
             most //= 2 * max(1, reach - 1)
         if (teams := max(size for size in sizes if size <= max(1, most))) > 1:
-            yield plan._replace(teams=teams, banded=True)
+            yield schedule._replace(teams=teams, banded=True)
 
 
 def imbalance(units: int, workers: int) -> float:
@@ -48,8 +46,8 @@ def missed(working_bytes: float) -> float:
     return working_bytes / (working_bytes + (8 << 20))
 
 
-def _grains(task: Task, plan: Plan) -> tuple[int, int]:
+def _grains(task: Task, schedule: Schedule) -> tuple[int, int]:
     """The tiles that always go to one team, and the number of such runs."""
-    per_image = math.prod(plan.tiles)
-    grain = per_image if not plan.banded else plan.tiles[1] if task.backward else 1
+    per_image = math.prod(schedule.tiles)
+    grain = per_image if not schedule.banded else schedule.tiles[1] if task.backward else 1
     return grain, task.shape.batch * per_image // grain

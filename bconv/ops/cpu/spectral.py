@@ -1,10 +1,10 @@
-"""The spectral kernels' plans for a task, the memory they take, and the work they do."""
+"""The spectral kernels' schedules for a task, the memory they take, and the work they do."""
 
 import itertools
 import math
 from collections.abc import Iterator
 
-from bconv.ops.cpu.shapes import WORKSPACE_BYTES, Chunk, Plan, Task, axis_choices, parts
+from bconv.ops.cpu.shapes import WORKSPACE_BYTES, Chunk, Schedule, Task, axis_choices, parts
 from bconv.ops.cpu.sharing import imbalance, missed, shares, team_choices
 
 # As kBlockRows in csrc/vector/product.h, and kGroupVectors in csrc/vector/pixels.h.
@@ -20,7 +20,7 @@ CHUNKED_BLOCKS = (48, 128)
 REUSE_BYTES = 16 << 20
 
 
-def plans(task: Task) -> Iterator[Plan]:
+def schedules(task: Task) -> Iterator[Schedule]:
     # Tiles far from square waste more on their halo than square ones of the same area.
     pairs = list(itertools.product(axis_choices(task.shape.rows), axis_choices(task.shape.columns)))
     squarish = [
@@ -30,48 +30,48 @@ def plans(task: Task) -> Iterator[Plan]:
         and (columns[1] == 1 or 1.5 * columns[0].transform >= rows[0].transform)
     ]
     for (rows, down), (columns, across) in squarish or pairs:
-        tiled = Plan(False, rows, columns, (down, across), block=1, teams=1)
+        tiled = Schedule(False, rows, columns, (down, across), block=1, teams=1)
         yield from _with_whole_filters(task, tiled)
         for wanted in CHUNKED_BLOCKS:
             chunk = _chunk(task, min(wanted, task.shape.batch * down * across))
             yield _with_block(task, tiled._replace(chunk=chunk), wanted)
 
 
-def workspace_bytes(task: Task, plan: Plan) -> int:
-    per_tile, fixed = _footprint(task, plan)
-    return fixed + per_tile * parts(plan.block, BLOCK_ROWS) * BLOCK_ROWS
+def workspace_bytes(task: Task, schedule: Schedule) -> int:
+    per_tile, fixed = _footprint(task, schedule)
+    return fixed + per_tile * parts(schedule.block, BLOCK_ROWS) * BLOCK_ROWS
 
 
-def counts(task: Task, plan: Plan) -> dict[str, float]:
-    shape, threads, bins = task.shape, task.threads, plan.bins()
+def counts(task: Task, schedule: Schedule) -> dict[str, float]:
+    shape, threads, bins = task.shape, task.threads, schedule.bins()
     # Rows and columns go through the transforms in pairs, so an odd size saves only products.
-    height, width = (2 * parts(axis.transform, 2) for axis in (plan.rows, plan.columns))
-    split = shares(task, plan)
-    tiles, blocks = split.number * split.largest, split.blocks(plan.block)
+    height, width = (2 * parts(axis.transform, 2) for axis in (schedule.rows, schedule.columns))
+    split = shares(task, schedule)
+    tiles, blocks = split.number * split.largest, split.blocks(schedule.block)
     inputs, outputs = task.planes()
     planes = inputs + outputs + task.backward * inputs
     filters: float = (
         shape.branches * shape.outputs * inputs if task.backward else shape.inputs * outputs
     )
     butterflies = height * width * math.log2(height * width)
-    per_tile, filter_bytes = _footprint(task, plan)
-    slot_bytes = per_tile * plan.block
+    per_tile, filter_bytes = _footprint(task, schedule)
+    slot_bytes = per_tile * schedule.block
     # Threads that have no tile to transform, or no columns to multiply, wait for the others.
     busy_tiles = max(tiles, threads / parts(max(shape.inputs, shape.outputs), GROUP_CHANNELS))
-    chunked, sweeps = plan.chunk.rows > 0, 1
+    chunked, sweeps = schedule.chunk.rows > 0, 1
     if chunked:
         rows, columns = (outputs, inputs) if task.backward else (inputs, outputs)
-        column_parts = parts(columns, plan.chunk.columns)
+        column_parts = parts(columns, schedule.chunk.columns)
         filters *= imbalance(column_parts * (1 + task.backward), threads)
-        sweeps = column_parts * parts(rows, plan.chunk.rows)
-    fresh_filters = blocks * filters if chunked else (not plan.reuses_filters) * filters
+        sweeps = column_parts * parts(rows, schedule.chunk.rows)
+    fresh_filters = blocks * filters if chunked else (not schedule.reuses_filters) * filters
     products = blocks * parts(tiles, blocks * BLOCK_ROWS) * BLOCK_ROWS * bins * filters
-    tile_bins, shared = tiles * planes * bins, plan.teams < threads
+    tile_bins, shared = tiles * planes * bins, schedule.teams < threads
     return {
         "butterflies": busy_tiles * planes * butterflies,
         "lines": busy_tiles * planes * (height + width),
         "pixels": shape.pixels() * outputs,
-        "overlaps": (plan.tiles != (1, 1)) * tiles * inputs * bins,
+        "overlaps": (schedule.tiles != (1, 1)) * tiles * inputs * bins,
         "uncached_bins": tile_bins * missed(slot_bytes + filter_bytes),
         "shared_bins": shared * tile_bins,
         "chunked_bins": chunked * tile_bins,
@@ -84,63 +84,63 @@ def counts(task: Task, plan: Plan) -> dict[str, float]:
         "uncached_filter_bins": fresh_filters * bins * missed(filter_bytes),
         "filter_rows": fresh_filters * shape.rows.taps,
         "filter_taps": filters * shape.taps(),
-        "copies": (plan.teams - 1) * bins * filters,
+        "copies": (schedule.teams - 1) * bins * filters,
         "ragged_pixels": task.ragged_pixels(),
         "rounds": shared * blocks * threads,
         "calls": threads,
     }
 
 
-def _footprint(task: Task, plan: Plan) -> tuple[int, int]:
+def _footprint(task: Task, schedule: Schedule) -> tuple[int, int]:
     """The bytes for each tile of a block, and those that any block needs."""
     inputs, outputs = task.planes()
     slot = outputs + inputs if task.backward else max(outputs, task.shape.branches * inputs)
-    if plan.chunk.rows:
+    if schedule.chunk.rows:
         # Packed planes hold three numbers for each two.
         slot += parts(3 * outputs, 2) + inputs if task.backward else parts(3 * inputs, 2)
-        filters = task.threads * task.lanes * plan.chunk.rows * plan.chunk.columns
+        filters = task.threads * task.lanes * schedule.chunk.rows * schedule.chunk.columns
     else:
-        filters = (1 + task.backward * plan.teams) * task.lanes * inputs * outputs
+        filters = (1 + task.backward * schedule.teams) * task.lanes * inputs * outputs
     scratch = task.threads * 2 * GROUP_CHANNELS // task.lanes
-    plane_bytes = 8 * task.lanes * (plan.bins() + 2)
-    fixed = (filters + scratch) * plane_bytes + _repair_bytes(task, plan)
-    return plan.teams * slot * plane_bytes, fixed
+    plane_bytes = 8 * task.lanes * (schedule.bins() + 2)
+    fixed = (filters + scratch) * plane_bytes + _repair_bytes(task, schedule)
+    return schedule.teams * slot * plane_bytes, fixed
 
 
-def _repair_bytes(task: Task, plan: Plan) -> int:
+def _repair_bytes(task: Task, schedule: Schedule) -> int:
     """As in csrc/vector/row_repair.h and tap_check.h."""
     taps, vector = task.lanes * task.shape.taps(), 4 * task.lanes
     each_thread, shared = max(1 << 20, 2 * taps * vector), 0
     if task.backward:
-        each_thread += (plan.rows.transform * plan.columns.transform + 3 * taps) * vector
+        each_thread += (schedule.rows.transform * schedule.columns.transform + 3 * taps) * vector
         shared = task.lanes * math.prod(task.planes()) * (vector + 1)
     return task.threads * each_thread + shared
 
 
-def _most_tiles(task: Task, plan: Plan) -> int:
-    per_tile, fixed = _footprint(task, plan)
+def _most_tiles(task: Task, schedule: Schedule) -> int:
+    per_tile, fixed = _footprint(task, schedule)
     return (WORKSPACE_BYTES - fixed) // (per_tile * BLOCK_ROWS) * BLOCK_ROWS
 
 
-def _with_whole_filters(task: Task, plan: Plan) -> Iterator[Plan]:
-    limit = min(task.threads, task.shape.batch * math.prod(plan.tiles) // FEWEST_TEAM_TILES)
-    while limit > 1 and _most_tiles(task, plan._replace(teams=limit)) < SMALL_BLOCK:
+def _with_whole_filters(task: Task, schedule: Schedule) -> Iterator[Schedule]:
+    limit = min(task.threads, task.shape.batch * math.prod(schedule.tiles) // FEWEST_TEAM_TILES)
+    while limit > 1 and _most_tiles(task, schedule._replace(teams=limit)) < SMALL_BLOCK:
         limit -= 1
-    filter_bytes = 8 * task.lanes**2 * plan.bins() * math.prod(task.planes())
+    filter_bytes = 8 * task.lanes**2 * schedule.bins() * math.prod(task.planes())
     wanted = SMALL_BLOCK if filter_bytes <= CACHED_FILTER_BYTES else LARGE_BLOCK
-    plan = plan._replace(reuses_filters=task.inference and filter_bytes <= REUSE_BYTES)
-    teamed = list(team_choices(task, plan, limit))
+    schedule = schedule._replace(reuses_filters=task.inference and filter_bytes <= REUSE_BYTES)
+    teamed = list(team_choices(task, schedule, limit))
     # Where each team would have few tiles, one team reads the filters less often.
     if shares(task, teamed[-1]).largest < FULL_SHARE:
-        teamed.append(plan)
+        teamed.append(schedule)
     for each in teamed:
         yield _with_block(task, each, max(wanted, 2 * BLOCK_ROWS * task.threads // each.teams))
 
 
-def _with_block(task: Task, plan: Plan, wanted: int) -> Plan:
-    tiles = shares(task, plan).largest
-    blocks = parts(tiles, max(BLOCK_ROWS, min(wanted, _most_tiles(task, plan))))
-    return plan._replace(block=min(tiles, parts(tiles, blocks * BLOCK_ROWS) * BLOCK_ROWS))
+def _with_block(task: Task, schedule: Schedule, wanted: int) -> Schedule:
+    tiles = shares(task, schedule).largest
+    blocks = parts(tiles, max(BLOCK_ROWS, min(wanted, _most_tiles(task, schedule))))
+    return schedule._replace(block=min(tiles, parts(tiles, blocks * BLOCK_ROWS) * BLOCK_ROWS))
 
 
 def _chunk(task: Task, tiles: int) -> Chunk:

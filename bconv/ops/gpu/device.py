@@ -49,10 +49,7 @@ def is_interpreted() -> bool:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded, which rules out waiting for the device."""
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def wait(device: torch.device) -> None:

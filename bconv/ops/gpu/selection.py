@@ -1,164 +1,208 @@
-"""Which candidate does a piece of work: the fastest whose values agree with plain PyTorch's.
+"""Which candidate serves a call: the fastest whose values agree with plain PyTorch's.
 
 Unless the user names one, no candidate sees a user's tensors before it has passed a check at their
 shapes, in this process.
 """
 
+import logging
+import math
 import os
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bconv.ops.backends import forced_backend
-from bconv.ops.gpu import store
+from bconv import internals
+from bconv.ops.cache import recall, remember, signature
+from bconv.ops.gpu import frozen, store
 from bconv.ops.gpu.device import is_capturing
-from bconv.ops.gpu.trials import DeviceFaultError, Trials
-from bconv.ops.gpu.work import PLAIN, TRITON, UNFUSED, Inputs, Outs, Run, Work, signature
+from bconv.ops.gpu.trials import DeviceFaultError, Times, Trials
+from bconv.ops.gpu.work import PLAIN, TRITON, Work, work_of
+from bconv.ops.reference.call import Plan, split
 
 VARIABLE = "BCONV_GPU_CANDIDATE"
 FASTEST = "fastest"
 STACKED = "stacked"
 # A name without its suffix stands for the best guess of its family.
 SETTINGS = (
-    *(FASTEST, TRITON, PLAIN, STACKED, UNFUSED),
+    *(FASTEST, TRITON, PLAIN, STACKED, "unfused"),
     *("direct", "direct-64", "direct-128", "direct-256"),
     *("spectral", "spectral-128", "spectral-256", "spectral-sliding"),
 )
+QUIET_SECONDS = 2.0
+# Sizes this many doublings apart have the same few contenders.
+NEAR = 2
+
+_RAW_VARIABLE = os.environ.encodekey(VARIABLE)
+_deciding = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Decision:
-    work: str
-    candidate: str
+    # For ordinary calls, and for those in a CUDA graph, where only the device's time counts.
+    candidates: tuple[str, str]
     reason: str
-    seconds: dict[str, float] = field(default_factory=dict)
+    plans: tuple[Plan | None, ...] = (None, None)
+    times: dict[str, Times] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
 
 
-_chosen: dict[Hashable, tuple[Decision, Run]] = {}
-_deciding = threading.Lock()
-_times_forgotten = 0
+def settings(x: Tensor) -> tuple[Any, ...]:
+    """What a choice depends on beside the call. The last says whether a graph will replay it."""
+    return (
+        internals.raw_variable(_RAW_VARIABLE),
+        internals.fp32_precision("cuda", "conv"),
+        internals.fp32_precision("cuda", "matmul"),
+        internals.is_deterministic() or internals.is_cudnn_deterministic(),
+        frozen.current.get() is not None
+        or (x.is_cuda and torch.cuda.is_current_stream_capturing()),
+    )
 
 
-def perform(work: Work, inputs: Inputs, outs: Outs) -> None:
-    choose(work, inputs, outs)[1](inputs, outs)
+def prepare(call: Any, needs: Sequence[bool]) -> Plan | None:
+    return decide(call, needs).plans[settings(call.x)[-1]]
 
 
-def choose(work: Work, inputs: Inputs, outs: Outs) -> tuple[Decision, Run]:
+def decide(call: Any, needs: Sequence[bool]) -> Decision:
     """Looks at the tensors' shapes, strides and types, and never at their values."""
-    key = _key(work, inputs, [out is not None for out in outs])
-    if found := _chosen.get(key):
+    (tensors, options), eager = split(call), any(needs) and torch.is_grad_enabled()
+    *mode, deterministic, _ = settings(call.x)
+    forced = os.environ.get("BCONV_BACKEND") == "triton"
+    setting = os.environ.get(VARIABLE) or (TRITON if forced else FASTEST)
+    if setting not in SETTINGS:
+        raise ValueError(f"{VARIABLE} must be one of {', '.join(SETTINGS)}; got {setting!r}")
+    key = (
+        Decision,
+        type(call),
+        signature(tensors),
+        options,
+        tuple(needs),
+        eager,
+        setting,
+        *mode,
+        deterministic,
+    )
+    if found := recall(key):
         return found
-    if _setting() == FASTEST and is_capturing(inputs[0].device):
-        reason = "a graph is being captured, and no call before it had this shape"
-        return Decision(work.name, PLAIN, reason), work.plain
-    runs = {**work.candidates(inputs), PLAIN: work.plain}
-    with _deciding:
-        decision = _decide(work, runs, inputs, outs)
-    return _chosen.setdefault(key, (decision, runs[decision.candidate]))
-
-
-def lasting_run(work: Work, inputs: Inputs, outs: Outs) -> Run | None:
-    """The run that `choose` has settled on for such arguments, if it has."""
-    found = _chosen.get(_key(work, inputs, [out is not None for out in outs]))
-    return None if found is None else found[1]
-
-
-def earlier_decision(work: Work, inputs: Inputs, wanted: Sequence[bool]) -> Decision | None:
-    """What `choose` has decided for such inputs, for a caller that has no outputs at hand."""
-    found = _chosen.get(_key(work, inputs, wanted))
-    return None if found is None else found[0]
-
-
-def forget() -> None:
-    """Makes this process decide afresh, from what the user's cache holds."""
-    global _times_forgotten
-    _chosen.clear()
-    _times_forgotten += 1
-
-
-def settings() -> tuple[object, ...]:
-    """All that a choice depends on, beside BCONV_BACKEND and the arguments' signatures."""
-    backends: Any = torch.backends
-    precisions = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
-    return os.environ.get(VARIABLE), _is_deterministic(), precisions, _times_forgotten
-
-
-def _setting() -> str:
-    name = os.environ.get(VARIABLE) or (TRITON if forced_backend() == "triton" else FASTEST)
-    if name not in SETTINGS:
-        raise ValueError(f"{VARIABLE} must be one of {', '.join(SETTINGS)}; got {name!r}")
-    return name
-
-
-def _is_deterministic() -> bool:
-    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
-
-
-def _key(work: Work, inputs: Inputs, wanted: Sequence[bool]) -> Hashable:
-    mode = (inputs[0].device, _setting(), _is_deterministic(), work.uses_tf32(inputs))
-    return (work, *mode, *wanted, *map(signature, inputs))
-
-
-def _stored_key(work: Work, inputs: Inputs, outs: Outs) -> str:
-    """Batches that round up to one power of two share their times."""
-    parts = [
-        (1 << (len(value) - 1).bit_length(), *signature(value)[1:])
-        if isinstance(value, Tensor)
-        else signature(value)
-        for value in inputs
-    ]
-    mode = f"tf32={work.uses_tf32(inputs)} benchmark={torch.backends.cudnn.benchmark}"
-    return f"{work.name} {parts} {[out is not None for out in outs]} {mode}"
-
-
-def _decide(work: Work, runs: Mapping[str, Run], inputs: Inputs, outs: Outs) -> Decision:
-    if (setting := _setting()) != FASTEST:
-        return _named(work, [*runs], setting)
-    device, faults_key = inputs[0].device, f"{work.name} faults"
-    faulted = store.recall(device, faults_key)
+    work = work_of(call, needs)
+    if setting != FASTEST or not work.candidates:
+        return _named(work, setting)
+    if is_capturing(call.x.device):
+        return Decision(
+            (PLAIN, PLAIN), "a graph is being captured, and no call before it had this shape"
+        )
+    notice = threading.Timer(QUIET_SECONDS, _announce, (work, call))
+    thawed = frozen.current.set(None)
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            trials = Trials(work, runs, inputs, outs)
-            for name in faulted.keys() & runs.keys() - {PLAIN}:
-                trials.faults[name] = "it faulted on this GPU in an earlier run"
-            if _is_deterministic():
-                name = next(filter(trials.passes, runs))
-                reason = "deterministic mode takes the first that agrees, in a fixed order"
-                return Decision(work.name, name, reason, dropped=trials.dropped())
-            return _fastest(trials, _stored_key(work, inputs, outs))
+        notice.start()
+        with _deciding, torch.no_grad(), internals.no_autocast():
+            decision = _try(work, call, needs, eager, deterministic)
+    finally:
+        notice.cancel()
+        frozen.current.reset(thawed)
+    remember(key, decision)
+    return decision
+
+
+def _announce(work: Work, call: Any) -> None:
+    logging.getLogger("bconv").warning(
+        f"bconv is compiling, checking and timing its {work.name} kernels for an input of shape "
+        f"{list(call.x.shape)}. Later calls and later runs reuse the result."
+    )
+
+
+def _family(name: str) -> str:
+    return name.partition("-")[0]
+
+
+def _named(work: Work, setting: str) -> Decision:
+    names = [*work.candidates, PLAIN]
+    name, reason = next((n for n in names if setting in (n, _family(n))), None), "it was asked for"
+    if name is None:
+        name = next(name for name in names if name != STACKED)
+        reason = "this is the best guess" if work.candidates else "no kernel takes this call"
+    return Decision((name, name), reason, (None if name == PLAIN else work.candidates[name](),) * 2)
+
+
+def _try(
+    work: Work, call: Any, needs: Sequence[bool], eager: bool, deterministic: bool
+) -> Decision:
+    device, faults_key = call.x.device, f"{work.name} faults"
+    try:
+        trials = Trials(work, call, needs, eager)
+        for name in store.recall(device, faults_key).keys() & work.candidates.keys():
+            trials.faults[name] = "it faulted on this GPU in an earlier run"
+        if deterministic:
+            first = next(filter(trials.passes, [*work.candidates, PLAIN]))
+            names, times = (first, first), dict[str, Times]()
+            reason = "deterministic mode takes the first that agrees, in a fixed order"
+        else:
+            times, reason = _measure(trials)
+            names = _winners(times)
+        # cuDNN tries its own algorithms in a first call, which a capture would forbid.
+        trials.step(names[1])()
+        return Decision(names, reason, tuple(map(trials.plan, names)), times, trials.dropped())
     except torch.OutOfMemoryError:
-        return Decision(work.name, PLAIN, "there was no memory to try the others")
+        return Decision((PLAIN, PLAIN), "there was no memory to try the others")
     except DeviceFaultError as error:
-        store.remember(device, faults_key, faulted | {error.candidate: 0.0})
+        store.remember(device, faults_key, {error.candidate: {}})
         raise
 
 
-def _named(work: Work, names: Sequence[str], setting: str) -> Decision:
-    for name in names:
-        if setting in (name, name.partition("-")[0]):
-            return Decision(work.name, name, "it was asked for")
-    best_guess = next(name for name in names if name != STACKED)
-    return Decision(work.name, best_guess, "Triton was asked for, and this is the best guess")
+def _winners(times: Mapping[str, Times]) -> tuple[str, str]:
+    return (
+        min(times, key=lambda name: times[name].wall),
+        min(times, key=lambda name: times[name].forward + times[name].backward),
+    )
 
 
-def _fastest(trials: Trials, key: str) -> Decision:
-    names = [*trials.runs]
-    times = {name: t for name, t in store.recall(trials.device, key).items() if name in names}
-    reason = "it was the fastest of those that agreed, in an earlier trial"
-    # One that was out at the time may work by now: a missing compiler gets installed.
-    if not (
-        times
-        and trials.passes(min(times, key=times.__getitem__))
-        and not any(trials.passes(name) for name in names if name not in times)
-    ):
-        trials.work.compile(trials.runs.values(), trials.inputs, trials.outs)
-        times = {name: trials.seconds(name) for name in names if trials.passes(name)}
-        store.remember(trials.device, key, times)
-        reason = "it is the fastest of those that agree"
-    best = min(times, key=times.__getitem__)
-    return Decision(trials.work.name, best, reason, times, trials.dropped())
+def _measure(trials: Trials) -> tuple[dict[str, Times], str]:
+    """Times as few candidates as earlier trials of this layer, at any size, allow."""
+    offered, (key, size) = [*trials.work.candidates, PLAIN], _stored_keys(trials)
+    earlier = {
+        sides: {n: Times(*t) for n, t in times.items() if {*n.split("+")} <= {*offered}}
+        for sides, times in store.recall(trials.device, key).items()
+    }
+    names = offered
+    if distances := {sides: _distance(sides, size) for sides, times in earlier.items() if times}:
+        nearest = min(distances, key=lambda sides: (sides != size, distances[sides]))
+        known = earlier[nearest]
+        winners = [name for name in _winners(known) if known[name].wall < math.inf]
+        # One that was out at the time may work by now: a missing compiler gets installed.
+        mended = [name for name in known if known[name].wall == math.inf and trials.passes(name)]
+        sound = len(winners) == 2 and all(map(trials.passes, winners))
+        if sound and nearest == size and not mended:
+            timed = {name: times for name, times in known.items() if times.wall < math.inf}
+            return timed, "it was the fastest of those that agreed, in an earlier trial"
+        if sound:
+            firsts = {_family(name): name for name in reversed(offered)}.values()
+            others = [*firsts] if distances[nearest] > NEAR else [PLAIN]
+            names = [*dict.fromkeys([*"+".join(winners).split("+"), *mended, *others])]
+    trials.work.compile(name for name in names if name != PLAIN)
+    times = {name: trials.times(name) for name in names if trials.passes(name)}
+    if any(trials.needs) and (kernels := [name for name in times if name != PLAIN]):
+        pair = [min(kernels, key=lambda name: times[name][i]) for i in (1, 2)]
+        if pair[0] != pair[1]:
+            times["+".join(pair)] = trials.times("+".join(pair))
+    rows = dict.fromkeys(trials.dropped(), [math.inf] * 3) | {n: [*t] for n, t in times.items()}
+    store.remember(trials.device, key, {size: rows})
+    return times, "it is the fastest of those that agree"
+
+
+def _stored_keys(trials: Trials) -> tuple[str, str]:
+    """Of the layer, and of its input's size, with each side rounded up to a power of two."""
+    (x, *parameters), options = split(trials.call)
+    order = sorted(range(x.dim()), key=x.stride)
+    layer = [t if t is None else (*t.shape, t.dtype) for t in parameters] or x.shape[1]
+    mode = f"{trials.eager} tf32={trials.work.tf32} benchmark={torch.backends.cudnn.benchmark}"
+    key = f"{trials.work.name} {x.dtype} {order} {layer} {options} {[*trials.needs]} {mode}"
+    return key, " ".join(str((side - 1).bit_length()) for side in x.shape)
+
+
+def _distance(first: str, second: str) -> float:
+    """In doublings of the number of values."""
+    doublings = [sum(map(int, filter(str.isdecimal, size.split()))) for size in (first, second)]
+    return abs(doublings[0] - doublings[1])

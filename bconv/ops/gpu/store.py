@@ -16,12 +16,13 @@ from filelock import FileLock
 from bconv.ops.gpu.device import identity
 from bconv.storage import cache_folder, write_atomically
 
-VERSION = 1
+VERSION = 2
 # RuntimeError: there is no home folder, or JSON is nested too deeply.
 _HARMLESS = (OSError, ValueError, RuntimeError)
 _LOCK_SECONDS = 2
 
-Times = dict[str, float]
+# For each size of a piece of work, each candidate's times.
+Entry = dict[str, dict[str, list[float]]]
 
 
 def path_for(device: torch.device) -> Path:
@@ -29,22 +30,25 @@ def path_for(device: torch.device) -> Path:
     return cache_folder() / f"gpu-{digest}.json"
 
 
-def recall(device: torch.device, key: str) -> Times:
-    times = _entries(device).get(key)
-    if isinstance(times, dict) and all(type(value) is float for value in times.values()):
-        return times
+def recall(device: torch.device, key: str) -> Entry:
+    entry: Any = _entries(device).get(key, {})
+    with contextlib.suppress(AttributeError, TypeError):
+        rows = [row for times in entry.values() for row in times.values()]
+        if all([*map(type, row)] == [float] * 3 for row in rows):
+            return entry
     return {}
 
 
-def remember(device: torch.device, key: str, times: Times) -> None:
+def remember(device: torch.device, key: str, entry: Entry) -> None:
+    """Adds to what the key has."""
     with contextlib.suppress(*_HARMLESS):
         path = path_for(device)
         path.parent.mkdir(parents=True, exist_ok=True)
         # The ranks of a distributed run all measure at once.
         with FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
-            entries = _entries(device) | {key: times}
+            entries = _entries(device) | {key: recall(device, key) | entry}
             content = {"version": VERSION, **identity(device), "seconds": entries}
-            write_atomically(path, json.dumps(content, indent=1).encode())
+            write_atomically(path, json.dumps(content).encode())
 
 
 def _entries(device: torch.device) -> dict[str, Any]:

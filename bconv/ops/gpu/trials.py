@@ -1,17 +1,22 @@
 """Candidates run on random inputs of their own, checked against plain PyTorch and timed."""
 
+import functools
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bconv.internals import has_saved_tensor_hooks, keep_gpu_busy
 from bconv.ops.gpu.device import wait
-from bconv.ops.gpu.work import PLAIN, Inputs, Outs, Run, Work
+from bconv.ops.gpu.work import PLAIN, Work, random_like
+from bconv.ops.plain import plain_function, plain_plan
+from bconv.ops.prepared import Prepared
+from bconv.ops.reference.call import Plan, rebuilder, split
 
 # They tell a wrong result from rounding, cuDNN's included. Tests hold the accuracy.
 LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -19,17 +24,17 @@ LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 ROUND_SECONDS = 2e-3
 ROUNDS = 5
 SECONDS_PER_CANDIDATE = 0.05
+# Keeps a float16 gradient of the weights finite, summed over a billion pixels.
+_GRADIENT_SCALE = 1 / 16
+_CYCLES_PER_SECOND = 3e9
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class MaximaWork(Work):
-    """Its results are maxima of computed values, and their positions.
+class Times(NamedTuple):
+    """In seconds."""
 
-    Rounding may give a near tie to either side, so a position is judged by the value found there.
-    """
-
-    # From inputs and positions. NaN where a position lies outside its window.
-    values_at: Callable[[Inputs, Tensor], Tensor]
+    wall: float  # of a call and its backward pass, as the caller waits for them
+    forward: float  # of the device alone. Plain PyTorch's includes its backward pass
+    backward: float
 
 
 class DeviceFaultError(RuntimeError):
@@ -45,33 +50,79 @@ class DeviceFaultError(RuntimeError):
 
 
 class Trials:
-    """Writes to none of the caller's tensors, and draws from none of torch's generators."""
+    """Writes to none of the caller's tensors, and draws from none of torch's generators.
 
-    def __init__(self, work: Work, runs: Mapping[str, Run], inputs: Inputs, outs: Outs) -> None:
-        self.work, self.runs, self.device = work, runs, inputs[0].device
+    The name "a+b" stands for a's forward pass and b's backward pass.
+    """
+
+    def __init__(self, work: Work, call: Any, needs: Sequence[bool], eager: bool) -> None:
+        """An `eager` call goes through autograd; any other is made by the operator."""
+        self.work, self.needs, self.eager, self.device = work, needs, eager, call.x.device
         # Why each candidate that was checked is out, or None.
         self.faults: dict[str, str | None] = {PLAIN: None}
-        self.inputs = work.sample(inputs, torch.Generator(self.device).manual_seed(0))
-        dtypes = [out.dtype for out in outs if out is not None and out.is_floating_point()]
+        generator = torch.Generator(self.device).manual_seed(0)
+        self.call = work.sample(call, generator)
+        self.tensors = split(self.call)[0]
+        self.grad = random_like(call.empty_output(), generator, _GRADIENT_SCALE)
         # TF32 has float16's mantissa.
-        self.limit = LIMITS[torch.float16 if work.uses_tf32(inputs) else dtypes[0]]
-        expected = [*map(_widened, _empty_like(outs))]
-        work.plain([*map(_widened, self.inputs)], expected)
-        self.expected = work.comparable(expected)
-        self.outs = _empty_like(outs)
+        self.limit = LIMITS[torch.float16 if work.tf32 else self.grad.dtype]
+        # The judge computes in float32, so that its own rounding hides nothing.
+        self.judge = rebuilder(call)([*map(_widened, self.tensors)])
+        results = self.judge.output_and_saved() if any(needs) else [self.judge.reference()]
+        self.expected = [*work.comparable(self.judge, results)]
+        if any(needs):
+            self.saved = call.empty_saved().copy_(results[1])
+            self.expected += self.judge.gradients(self.grad.float(), _widened(self.saved), needs)
         # An earlier fault must surface here, not in some candidate's turn.
         wait(self.device)
 
-    def passes(self, name: str) -> bool:
-        if name not in self.faults:
-            self.faults[name] = self._fault(name)
-        return self.faults[name] is None
+    def plan(self, name: str) -> Plan | None:
+        if name == PLAIN:
+            return None
+        plans = [self.work.candidates[part]() for part in name.split("+")]
+        return Plan(plans[0].forward, plans[-1].backward)
 
-    def seconds(self, name: str) -> float:
-        return _best_seconds(lambda: self.runs[name](self.inputs, self.outs), self.device)
+    def passes(self, name: str) -> bool:
+        for part in name.split("+"):
+            if part not in self.faults:
+                self.faults[part] = self._fault(part)
+        return all(self.faults[part] is None for part in name.split("+"))
 
     def dropped(self) -> dict[str, str]:
         return {name: fault for name, fault in self.faults.items() if fault is not None}
+
+    def times(self, name: str) -> Times:
+        step, plan = self.step(name), self.plan(name)
+        wall = _best_seconds(step, self.device)
+        if plan is None or not any(self.needs):
+            return Times(wall, _device_seconds(step, wall, self.device), 0.0)
+        prepared = Prepared(self.call, plan, self.needs)
+        passes = (
+            functools.partial(prepared.forward, self.tensors),
+            functools.partial(prepared.backward, self.tensors, self.grad, self.saved),
+        )
+        return Times(wall, *(_device_seconds(each, wall, self.device) for each in passes))
+
+    def step(self, name: str) -> Callable[[], object]:
+        """Both passes, the way that the user's call would run them."""
+        plan, training = self.plan(name), any(self.needs)
+        if training and not self.eager:
+            both = Prepared(self.call, plan or plain_plan(self.call), self.needs)
+            return lambda: both.backward(self.tensors, self.grad, both.forward(self.tensors)[1])
+        pairs = list(zip(self.tensors, self.needs, strict=True))
+        tensors = [t.detach().requires_grad_() if needed else t for t, needed in pairs]
+        leaves = [t for t, needed in zip(tensors, self.needs, strict=True) if needed]
+        call = rebuilder(self.call)(tensors)
+        run = plain_function(call) if plan is None else Prepared(call, plan, self.needs)
+        hooked = has_saved_tensor_hooks()
+
+        def train() -> object:
+            # A checkpoint around the user's call must not count what this saves.
+            hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+            with torch.enable_grad(), hooks if hooked else nullcontext():
+                return torch.autograd.grad(run(*tensors), leaves, self.grad)
+
+        return train if training else functools.partial(run, *tensors)
 
     def _fault(self, name: str) -> str | None:
         from triton.runtime.errors import OutOfResources
@@ -93,28 +144,28 @@ class Trials:
         return fault
 
     def _disagreement(self, name: str) -> str | None:
-        for out in self.outs:
-            if out is not None:
-                out.fill_(torch.nan if out.is_floating_point() else 255)
-        self.runs[name](self.inputs, self.outs)
-        for actual, expected in zip(self.work.comparable(self.outs), self.expected, strict=True):
-            if actual is None or expected is None:
+        plan: Any = self.plan(name)
+        out = _spoilt(self.call.empty_output())
+        saved = _spoilt(self.call.empty_saved()) if any(self.needs) else None
+        plan.forward(self.tensors, out, saved)
+        results = [*self.work.comparable(self.judge, [out] if saved is None else [out, saved])]
+        if saved is not None:
+            pairs = zip(self.tensors, self.needs, strict=True)
+            outs: list[Any] = [_spoilt(torch.empty_like(t)) if n else None for t, n in pairs]
+            plan.backward(self.tensors, self.grad, self.saved, outs)
+            results += outs
+        for actual, expected in zip(results, self.expected, strict=True):
+            if actual is None:
                 continue
-            if actual.is_floating_point():
-                what, error = "values", _relative_error(actual, expected)
-            elif isinstance(self.work, MaximaWork) and (maxima := self.expected[0]) is not None:
-                found = self.work.values_at([*map(_widened, self.inputs)], actual)
-                what, error = "chosen maxima", _relative_error(found, maxima)
-            elif torch.equal(actual, expected):
-                continue
-            else:
-                return "its positions differ from PyTorch's"
-            if not error <= self.limit:
-                return f"its {what} differ from PyTorch's by {error:.1e}, over {self.limit:.0e}"
+            if not actual.is_floating_point():
+                if not torch.equal(actual, expected):
+                    return "its positions differ from PyTorch's"
+            elif not (error := _relative_error(actual, expected)) <= self.limit:
+                return f"its values differ from PyTorch's by {error:.1e}, over {self.limit:.0e}"
         return None
 
 
-def _best_seconds(run: Callable[[], None], device: torch.device) -> float:
+def _best_seconds(run: Callable[[], object], device: torch.device) -> float:
     """The time of a call in the best round, Python's share included."""
     run()  # cuDNN tries its own algorithms in a first call, which can outlast the deadline
     best, repeats, deadline = math.inf, 1, time.perf_counter() + SECONDS_PER_CANDIDATE
@@ -132,13 +183,28 @@ def _best_seconds(run: Callable[[], None], device: torch.device) -> float:
     return best
 
 
-def _empty_like(outs: Outs) -> Outs:
-    return [None if out is None else torch.empty_like(out) for out in outs]
+def _device_seconds(run: Callable[[], object], wall: float, device: torch.device) -> float:
+    """Without Python's share, as in a CUDA graph: the device starts only once all is queued."""
+    if device.type != "cuda":
+        return _best_seconds(run, device)
+    rounds = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(3)]
+    with torch.cuda.device(device):
+        for start, end in rounds:
+            keep_gpu_busy(int(min(wall, ROUND_SECONDS) * _CYCLES_PER_SECOND))
+            start.record()
+            run()
+            end.record()
+            wait(device)
+    return min(start.elapsed_time(end) for start, end in rounds) / 1e3
+
+
+def _spoilt(tensor: Tensor) -> Tensor:
+    """So that what a kernel leaves unwritten cannot pass."""
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
 
 
 def _widened(value: Any) -> Any:
-    """The judge computes in float32, so that its own rounding hides nothing."""
-    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+    return value.float() if value is not None and value.is_floating_point() else value
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -1,5 +1,6 @@
-"""A computation that several candidates can do, described so that they can be tried."""
+"""A call's Triton candidates, described so that they can be tried."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,52 +8,17 @@ from typing import Any
 
 from torch import Generator, Tensor
 
-# Tensors, Nones and options. The first is a tensor.
-Inputs = Sequence[Any]
-# What to overwrite. None stands for a result that is not wanted.
-Outs = Sequence[Tensor | None]
-Run = Callable[[Inputs, Outs], None]
+from bconv.ops.reference.call import Plan, rebuilder, split
 
 # The candidate that uses no Triton.
 PLAIN = "torch"
 # The name of an operation's only Triton algorithm, and of the fused stem.
 TRITON = "triton"
-UNFUSED = "unfused"
-
-
-@dataclass(frozen=True, eq=False)
-class Work:
-    name: str
-    # The Triton candidates for such inputs, best guess first.
-    candidates: Callable[[Inputs], Mapping[str, Run]]
-    # Plain PyTorch: the judge of the others' values, and the last candidate.
-    plain: Run
-    # Random inputs of the same shapes and strides. A user's own could be all zeros, or NaN.
-    sample: Callable[[Inputs, Generator], Inputs]
-    uses_tf32: Callable[[Inputs], bool] = lambda inputs: False
-    # What two right answers have in common, where that is not the results themselves.
-    comparable: Callable[[Outs], Outs] = lambda outs: outs
-    # The share of integer results, the positions of maxima, that rounding may move.
-    moved_share: float = 0.0
-    # Compiles several candidates at once, ahead of their trials.
-    compile: Callable[[Iterable[Run], Inputs, Outs], None] = lambda runs, inputs, outs: None
-
-
-def signature(value: Any) -> Any:
-    """All that a launcher may ask of an argument."""
-    if isinstance(value, Tensor):
-        return *value.shape, value.stride(), value.dtype, is_aligned(value)
-    return tuple(value) if isinstance(value, list) else value
-
-
-def is_aligned(tensor: Tensor) -> bool:
-    """Triton compiles another kernel for a pointer that is not."""
-    return tensor.data_ptr() % 16 == 0
 
 
 def random_like(tensor: Tensor, generator: Generator, scale: float = 1.0) -> Tensor:
     """Normal values or bytes, laid out as `tensor` is, gaps and repeats included."""
-    offset = 0 if is_aligned(tensor) else 1
+    offset = tensor.data_ptr() % 16 // tensor.itemsize
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     storage = tensor.new_empty(offset + 1 + sum((size - 1) * stride for size, stride in steps))
     if tensor.is_floating_point():
@@ -62,15 +28,32 @@ def random_like(tensor: Tensor, generator: Generator, scale: float = 1.0) -> Ten
     return storage.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def random_arguments(arguments: Inputs, generator: Generator) -> list[Any]:
-    """An input and its parameters, scaled so that their sums stay near 1 and fit float16."""
-    first, *others = arguments
-    return [
-        random_like(first, generator),
-        *(
-            random_like(other, generator, math.prod(other.shape[1:]) ** -0.5)
-            if isinstance(other, Tensor)
-            else other
-            for other in others
-        ),
+def random_call(call: Any, generator: Generator) -> Any:
+    """Its parameters are scaled so that their sums stay near 1, and fit float16."""
+    x, *others = split(call)[0]
+    parameters = [
+        t if t is None else random_like(t, generator, math.prod(t.shape[1:]) ** -0.5)
+        for t in others
     ]
+    return rebuilder(call)([random_like(x, generator), *parameters])
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    # Each makes its plan on request. Best guess first. All save the same values, so their passes
+    # can be mixed.
+    candidates: Mapping[str, Callable[[], Plan]]
+    tf32: bool = False
+    # A call of the same signature. A user's own values could be all zeros, or NaN.
+    sample: Callable[[Any, Generator], Any] = random_call
+    # What two right answers to a call have in common, where that is not the results themselves.
+    comparable: Callable[[Any, Sequence[Tensor]], Sequence[Tensor]] = lambda call, results: results
+    # Compiles the named candidates at once, ahead of their trials.
+    compile: Callable[[Iterable[str]], None] = lambda names: None
+
+
+@functools.singledispatch
+def work_of(call: Any, needs: Sequence[bool]) -> Work:
+    """Each kind of call that has Triton kernels registers its own."""
+    return Work(type(call).__name__, {})

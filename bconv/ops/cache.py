@@ -1,0 +1,31 @@
+"""The one cache of what has been prepared, and what its keys are made of."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+from bconv.ops.reference.call import Tensors
+
+MOST_ENTRIES = 4096
+
+_entries: OrderedDict[Hashable, Any] = OrderedDict()
+recall, forget = _entries.get, _entries.clear
+
+
+def remember(key: Hashable, value: Any) -> None:
+    """The oldest entry makes way."""
+    _entries[key] = value
+    if len(_entries) > MOST_ENTRIES:
+        _entries.popitem(last=False)
+
+
+def signature(tensors: Tensors) -> tuple[Any, ...]:
+    """All that a plan may assume of tensors. Triton compiles anew for an address off 16 bytes."""
+    found: list[Any] = []
+    for t in tensors:
+        if t is None:
+            found.append(None)
+        else:
+            found += t.shape, t.stride(), t.dtype, t.device, t.requires_grad
+            found += t.data_ptr() % 16, t.is_neg()
+    return tuple(found)

@@ -1,0 +1,74 @@
+"""What an operation says about itself, and what a backend gives in return."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+Tensors = Sequence[Tensor | None]
+
+CPU_KERNEL_DTYPES = (torch.float32, torch.bfloat16)
+
+
+class Call(Protocol):
+    """A named tuple of one call's arguments: the batched input, other tensors, then options.
+
+    Its methods are the operation in plain PyTorch. `saved` is what the forward pass leaves for the
+    backward pass: the branches before their gate, or the positions of maxima. An operation without
+    a gradient needs only `reference` and `empty_output`.
+    """
+
+    @property
+    def x(self) -> Tensor: ...
+
+    def checked(self) -> Any:
+        """The call with its options in one spelling, or an error that names the bad argument."""
+
+    def is_left_to_compiler(self) -> bool:
+        """Whether torch.compile does as well without kernels, at any size."""
+
+    def reference(self) -> Tensor: ...
+
+    def output_and_saved(self) -> tuple[Tensor, Tensor]: ...
+
+    def gradients(self, grad: Tensor, saved: Tensor, needs: Sequence[bool]) -> Tensors:
+        """One for each tensor argument; those not needed may be None. Differentiable."""
+
+    def empty_output(self) -> Tensor: ...
+
+    def empty_saved(self) -> Tensor: ...
+
+    def saved_bytes(self) -> int: ...
+
+
+class Plan(NamedTuple):
+    """Both passes for calls of one signature. They write into tensors that the caller made."""
+
+    # Takes the call's tensors, the output, and `saved` or None.
+    forward: Callable[[Any, Tensor, Any], None]
+    # Takes the call's tensors, the output's gradient, `saved`, and each gradient or None.
+    backward: Callable[[Any, Tensor, Tensor, Any], None] | None = None
+
+
+def split(call: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Its tensors and its options."""
+    count = sum(value is None or isinstance(value, Tensor) for value in call)
+    return call[:count], call[count:]
+
+
+def rebuilder(call: Any) -> Callable[[Tensors], Any]:
+    """Makes such a call of other tensors, and holds none of this one's."""
+    kind, options = type(call), split(call)[1]
+    return lambda tensors: kind(*tensors, *options)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return 0 < tensor.stride(1) < tensor.stride(3)
+
+
+def empty_images(
+    like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
+) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=layout)

@@ -1,0 +1,71 @@
+"""If one of these fails after an upgrade, the private name that it tests has moved or changed."""
+
+import os
+import re
+from pathlib import Path
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+import bconv
+from bconv import internals
+
+
+def test_only_that_module_uses_torchs_private_names():
+    private = re.compile(r"\b(torch|forward_ad)(\.\w+)*\._[a-zA-Z]")  # not __version__
+    users = [
+        p for p in Path(bconv.__file__).parent.rglob("*.py") if private.search(p.read_text("utf-8"))
+    ]
+    assert [path.name for path in users] == ["internals.py"]
+
+
+def test_autocast():
+    assert not internals.is_any_autocast_enabled()
+    with torch.autocast("cpu"):
+        assert internals.is_any_autocast_enabled()
+        with internals.no_autocast():
+            assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.float32
+
+
+def test_switches(monkeypatch):
+    assert internals.fp32_precision("cuda", "conv") == torch.backends.cudnn.conv.fp32_precision
+    assert internals.is_deterministic() == torch.are_deterministic_algorithms_enabled()
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    assert internals.is_cudnn_deterministic()
+
+
+def test_variables(monkeypatch):
+    name = os.environ.encodekey("BCONV_BACKEND")
+    assert internals.raw_variable(name) is None
+    monkeypatch.setenv("BCONV_BACKEND", "cpu")
+    assert os.fsdecode(internals.raw_variable(name)) == "cpu"
+
+
+def test_watchers():
+    x, seen = torch.ones(2), []
+
+    def look(tensor):
+        seen.append((internals.is_watched([tensor]), internals.needs_torchs_own_operations()))
+        return tensor + 1
+
+    look(x)
+    torch.vmap(look)(x)
+    with forward_ad.dual_level():
+        look(forward_ad.make_dual(x, x))
+    torch.func.functionalize(look)(x)
+    with FlopCounterMode(display=False):
+        look(x)
+    assert seen == [(False, False), (True, False), (True, False), (True, True), (True, True)]
+
+
+def test_memory_and_hooks():
+    assert internals.has_memory(torch.ones(1))
+    assert not internals.has_memory(torch.ones(1, device="meta"))
+    assert not internals.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.has_saved_tensor_hooks()
+
+
+def test_keeping_a_gpu_busy():
+    assert callable(torch.cuda._sleep)
