@@ -9,9 +9,14 @@ So a frequency costs three real products, not four, and none mixes one channel w
 Each table is cos(θf·position + 2πr/3). Frequencies 0 and L/2 are real and take one point each. The
 form is symmetric, so the same tables, transposed, give both gradients. A table is float32
 [positions, points], padded with zeros to powers of two.
+
+A `paired` plan keeps a frequency as a complex number instead: a cosine's point and a sine's, with
+frequency 0 last. That is a third less memory for a third more products, which mix the two points:
+
+    Re(abc) = (a₀b₀ − a₁b₁)·c₀ − (a₀b₁ + a₁b₀)·c₁.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -52,14 +57,21 @@ class RowPlan:
     lag: int
     inputs: Segments
     outputs: Segments
+    paired: bool = False
 
     @property
     def points(self) -> int:
+        if self.paired:
+            return self.period
         return 3 * ((self.period - 1) // 2) + 2 - self.period % 2
 
     @property
     def block_points(self) -> int:
         return block_for(self.points, smallest=16)
+
+    def in_pairs(self) -> "RowPlan":
+        """An odd period has one real frequency, whose point pairs with the plane of energies."""
+        return replace(self, period=self.period | 1, paired=True)
 
 
 def plan_rows(width: int, taps: int, padding: int) -> RowPlan | None:
@@ -87,6 +99,7 @@ def _fourier_tables_kernel(
     lag: int,
     input_span: int,
     output_span: int,
+    PAIRED: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_POINTS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -96,16 +109,22 @@ def _fourier_tables_kernel(
     point = index % BLOCK_POINTS
     row = index // BLOCK_POINTS % ROWS
     table = index // (BLOCK_POINTS * ROWS)
-    frequency = (point + 2) // 3
+    # A point's phase is a number of thirds of a turn, or of quarters.
+    if PAIRED:
+        frequency = (point // 2 + 1) % ((period + 1) // 2)
+        phase = point % 2 * 3
+    else:
+        frequency = (point + 2) // 3
+        phase = (point + 2) % 3
+    PARTS: tl.constexpr = 4 if PAIRED else 3
     real = 2 * frequency % period == 0
-    third = tl.where(real, 0, (point + 2) % 3)
     position = tl.where(table == 0, -row, tl.where(table == 1, row - lag, row))
     # Whole turns go while the angle is still an integer, so that it is rounded only once.
-    turn = 3 * period
-    angle = tl.abs(3 * frequency * position + third * period) % turn
+    turn = PARTS * period
+    angle = tl.abs(PARTS * frequency * position + tl.where(real, 0, phase) * period) % turn
     value = tl.cos(tl.minimum(angle, turn - angle) * (6.283185307179586 / turn))
     # The weights carry the normalisation, which keeps the two large transforms near unit size.
-    value *= tl.where(table == 2, tl.where(real, 1.0, 8.0 / 3.0) / period, 1.0)
+    value *= tl.where(table == 2, tl.where(real, 1.0, 8.0 / PARTS) / period, 1.0)
     span = tl.where(table == 0, input_span, tl.where(table == 1, output_span, ROWS))
     tl.store(tables + index, tl.where((row < span) & (point < points), value, 0.0))
 
@@ -123,6 +142,7 @@ def fourier_tables(plan: RowPlan, device: torch.device) -> Tables:
         lag=plan.lag,
         input_span=plan.inputs.span,
         output_span=plan.outputs.span,
+        PAIRED=plan.paired,
         ROWS=POSITIONS,
         BLOCK_POINTS=plan.block_points,
         BLOCK=block,

@@ -7,8 +7,8 @@ L, the error's variance is about
 
 where ρ follows the precision, and Σ runs over the input rows and channels that y sees. That term is
 itself a convolution down the columns, so the products compute it, in one more plane that holds
-energies. ‖y‖² covers parts that add up in phase. A weights' gradient takes its level from its own
-spectrum, which holds the correlation at every lag, the unused ones included.
+energies. ‖y‖² covers parts that add up in phase. For a weights' gradient, y is the correlation
+at every lag, the unused ones included, and on tensor cores it stands in for the first term too.
 
 The rule: a pixel's noise, summed over its channels, must be within a tolerance of its signal. In a
 weights' gradient, a pixel is one tap and input channel. A value that the definition makes zero has
@@ -68,7 +68,7 @@ def limits_for(dtype: torch.dtype, tf32: bool, terms: int, result: str) -> Limit
     # ρ²: six roundings to the spectra's type, and float32's in the tables and the sums.
     variance = 0.75 * precision.rounding**2 + (terms + 512) / 24 * FLOAT32.rounding**2
     if result == "taps":
-        variance *= 2  # its level has one term of the two
+        variance *= 2  # its level may have one term of the two
     tolerance = precision.gradient if result == "gradient" else precision.output
     ratios = (tolerance, 1 / SIGMAS, 2 * precision.gradient)
     return Limits(*(ratio**2 / variance for ratio in ratios))

@@ -10,6 +10,9 @@ complete, and the others move up, from register to register.
 
 The weights' gradient multiplies two rows of the output's gradient with the K + 1 input rows that
 they saw, so it fills all eight slots at K = 7, and loads each input four times rather than seven.
+
+With `paired`, planes 2m and 2m + 1 multiply as the points of a paired plan in `fourier` do, except
+for the last two, which stay apart. The programs that read a pair are adjacent, and meet in L2.
 """
 
 import torch
@@ -70,16 +73,26 @@ def _store_row(top: tl.tensor, pitch: int, h: int, sums: tl.tensor, live: tl.ten
         tl.store(top + h * pitch, narrow(sums, top.dtype.element_ty, False), live)
 
 
-@job("lines")
+@triton.jit
+def _paired_factor(n: tl.tensor, part: tl.tensor, planes: int) -> tuple[tl.tensor, tl.tensor]:
+    """Plane n of a product adds up sign · plane `part` of its pair · the other factor's plane."""
+    last = n // 2 == (planes - 1) // 2
+    sign = tl.where(last, tl.where(part == n % 2, 1.0, 0.0), tl.where(part + n % 2 == 0, 1.0, -1.0))
+    return tl.where(last, n, n ^ part), sign
+
+
+@job("lines", "planes")
 def _slide_kernel(
     program: tl.tensor,
     source: Dense,
     packed: tl.tensor,
     out: Dense,
     lines: tl.tensor,
+    planes: int,
     WINDOW: tl.constexpr,
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PARTS: tl.constexpr,
     TF32: tl.constexpr,
     SLOTS: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
@@ -96,24 +109,29 @@ def _slide_kernel(
     first_column = program % BLOCKS * BLOCK_COLUMNS
     group = program // BLOCKS % source.groups
     block, per_plane = program // BLOCKS // source.groups, tl.cdiv(lines, BLOCK_LINES)
-    n, line = (
-        block // per_plane,
-        block % per_plane * BLOCK_LINES + tl.arange(0, BLOCK_LINES)[:, None],
-    )
-    c = tl.arange(0, BLOCK_C)
+    n = block // PARTS // per_plane * PARTS + block % PARTS
+    line = block // PARTS % per_plane * BLOCK_LINES + tl.arange(0, BLOCK_LINES)[:, None]
+    c = tl.arange(0, PARTS * BLOCK_C) % BLOCK_C
+    source_n, weights_n = n, n
+    if PARTS == 2:
+        part = tl.arange(0, 2 * BLOCK_C) // BLOCK_C
+        source_n = n // 2 * 2 + part[None, :]
+        weights_n, sign = _paired_factor(n, part[:, None], planes)
 
     wide = tl.arange(0, SLOTS * BLOCK_COLUMNS)[None, :]
     slot, slot_column = wide // BLOCK_COLUMNS, first_column + wide % BLOCK_COLUMNS
     tap = slot if TRANSPOSED else TAPS - 1 - slot
-    matrix = n * source.groups + group
+    matrix = weights_n * source.groups + group
     offset = ((matrix * COLUMNS + slot_column) * TAPS + tap) * CHANNELS + c[:, None]
     inside = (c < CHANNELS)[:, None] & (slot_column < COLUMNS) & (slot < TAPS)
     weights = tl.load(packed + offset, inside, other=0)
+    if PARTS == 2:
+        weights = (weights.to(tl.float32) * sign).to(weights.dtype)
 
     # Offsets in units of a group's channels or columns.
     pitch, within_row = lines.to(INDEX) * source.groups, line * source.groups + group
     column = first_column + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    top = source.data + ((n * source.height * pitch + within_row) * CHANNELS + c[None, :])
+    top = source.data + ((source_n * source.height * pitch + within_row) * CHANNELS + c[None, :])
     out_top = out.data + ((n * out.height * pitch + within_row) * COLUMNS + column)
     loaded = (line < lines) & (c < CHANNELS)[None, :]
     stored = (line < lines) & (column < COLUMNS)
@@ -131,12 +149,15 @@ def _slide_kernel(
         _store_row(out_top, pitch * COLUMNS, source.height + i - LAG, last_rows[i], stored)
 
 
-def slide(source: Tensor, packed: Tensor, window: Window, out: Tensor, tf32: bool) -> None:
+def slide(
+    source: Tensor, packed: Tensor, window: Window, out: Tensor, tf32: bool, paired: bool = False
+) -> None:
     """Convolve a staged source with packed weights [planes·groups, columns, depth] into `out`."""
     groups, columns = len(packed) // len(source), packed.shape[1]
     channels, lines = source.shape[1] // groups, source.shape[3]
     slots, block_c = block_for(window.height), block_for(channels, smallest=16)
-    generation, row_bytes = generation_of(source.device), block_c * source.element_size()
+    generation, parts = generation_of(source.device), 1 + paired
+    row_bytes = parts * block_c * source.element_size()
     # At most 32 KB of weights, so that several programs share a multiprocessor, or 16 KB if they
     # have to pass through registers.
     widest = 128 if generation.reads_shared_operands else 64
@@ -151,14 +172,16 @@ def slide(source: Tensor, packed: Tensor, window: Window, out: Tensor, tf32: boo
     launch(
         _slide_kernel,
         programs,
-        dots=Dots(steps, BLOCK_LINES, block_c, slots * block_columns, source.dtype, tf32),
+        dots=Dots(steps, BLOCK_LINES, parts * block_c, slots * block_columns, source.dtype, tf32),
         source=_rows(source, groups),
         packed=packed,
         out=_rows(out, groups),
         lines=lines,
+        planes=len(source),
         WINDOW=window,
         CHANNELS=channels,
         COLUMNS=columns,
+        PARTS=parts,
         TF32=tf32,
         SLOTS=slots,
         BLOCK_LINES=BLOCK_LINES,
@@ -179,6 +202,7 @@ def _slide_gradient_kernel(
     WINDOW: tl.constexpr,
     CHANNELS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PARTS: tl.constexpr,
     TF32: tl.constexpr,
     TRANSPOSES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -192,26 +216,34 @@ def _slide_gradient_kernel(
     C_BLOCKS: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
     matrix, split = program // C_BLOCKS % matrices, program // C_BLOCKS // matrices
     n, group = matrix // source.groups, matrix % source.groups
+    # In pairs, a plane's two terms count as splits of their own.
+    gated_n, source_n, number = n, n, split // PARTS
+    if PARTS == 2:
+        source_n, sign = _paired_factor(n, split % 2, matrices // source.groups)
+        gated_n = n // 2 * 2 + split % 2
     tall, wide = tl.arange(0, ROWS * BLOCK_COLUMNS), tl.arange(0, SLOTS * BLOCK_C)[None, :]
     row, column = tall // BLOCK_COLUMNS, tall % BLOCK_COLUMNS
     slot, c = wide // BLOCK_C, program % C_BLOCKS * BLOCK_C + wide % BLOCK_C
 
     # Steps go down the rows first, while the input rows that they share are in the L2 cache.
     down = tl.cdiv(gated.height, ROWS)
-    end = tl.minimum(split * run + run, down * tl.cdiv(lines, BLOCK_LINES))
+    end = tl.minimum(number * run + run, down * tl.cdiv(lines, BLOCK_LINES))
+    if PARTS == 2:
+        end = tl.where(sign == 0, 0, end)
     sums = tl.full((ROWS * BLOCK_COLUMNS, SLOTS * BLOCK_C), 0, tl.float32)
     # wgmma takes its left operand from registers, so the wider one goes there.
     if TRANSPOSES:
         sums = tl.trans(sums)
-    for step in tl.range(split * run, end, num_stages=1 if TRANSPOSES else None):
+    for step in tl.range(number * run, end, num_stages=1 if TRANSPOSES else None):
         line = step // down * BLOCK_LINES + tl.arange(0, BLOCK_LINES).to(INDEX)[:, None]
         top = step % down * ROWS
         h = top + row[None, :]
-        offset = (((n * gated.height + h) * lines + line) * source.groups + group) * COLUMNS
+        offset = (((gated_n * gated.height + h) * lines + line) * source.groups + group) * COLUMNS
         inside = (line < lines) & ((h < gated.height) & (column < COLUMNS)[None, :])
         gradient = tl.load(gated.data + (offset + column[None, :]), inside, other=0)
         r = top - WINDOW.padding_h + slot
-        offset_x = (((n * source.height + r) * lines + line) * source.groups + group) * CHANNELS
+        line_x = (source_n * source.height + r) * lines + line
+        offset_x = (line_x * source.groups + group) * CHANNELS
         seen = (line < lines) & ((r >= 0) & (r < source.height) & (c < CHANNELS))
         inputs = tl.load(source.data + (offset_x + c), seen, other=0)
         left, right = (inputs, gradient) if TRANSPOSES else (gradient, inputs)
@@ -219,6 +251,8 @@ def _slide_gradient_kernel(
         sums = dot(left, via_registers(right, TRANSPOSES), sums, TF32)
     if TRANSPOSES:
         sums = tl.trans(sums)
+    if PARTS == 2:
+        sums *= sign
 
     # Each of the rows counts as a split of its own.
     tap, part = slot - row[:, None], (split * ROWS + row[:, None]) * matrices + matrix
@@ -228,7 +262,7 @@ def _slide_gradient_kernel(
 
 
 def slide_gradient_partials(
-    source: Tensor, gated: Tensor, window: Window, groups: int, tf32: bool
+    source: Tensor, gated: Tensor, window: Window, groups: int, tf32: bool, paired: bool = False
 ) -> Tensor:
     """Return the weights' gradient as float32 [splits, planes·groups, columns, depth]."""
     channels, columns = source.shape[1] // groups, gated.shape[1] // groups
@@ -237,11 +271,13 @@ def slide_gradient_partials(
     block_columns, block_c = block_for(columns, smallest=16), block_for(channels, 16, 32)
     block_lines = 128 // source.element_size()
     steps = cdiv(gated.shape[2], rows) * cdiv(lines, block_lines)
-    blocks = matrices * cdiv(channels, block_c)
+    parts = 1 + paired
+    blocks = parts * matrices * cdiv(channels, block_c)
     # A program fills its multiprocessor, and leaves a large sum. Two rounds are enough.
     run = max(8, cdiv(steps, max(1, PROGRAMS_TO_FILL_GPU // 2 // blocks)))
     splits, depth = cdiv(steps, run), window.height * channels
-    partials = source.new_empty(splits * rows, matrices, columns, depth, dtype=torch.float32)
+    shape = (splits * parts * rows, matrices, columns, depth)
+    partials = source.new_empty(shape, dtype=torch.float32)
     sizes = (rows * block_columns, block_lines, slots * block_c)
     launch(
         _slide_gradient_kernel,
@@ -256,6 +292,7 @@ def slide_gradient_partials(
         WINDOW=window,
         CHANNELS=channels,
         COLUMNS=columns,
+        PARTS=parts,
         TF32=tf32,
         TRANSPOSES=tf32 and generation_of(source.device).reads_shared_operands,
         ROWS=rows,

@@ -53,6 +53,8 @@ class Spectral:
 
     @property
     def name(self) -> str:
+        if self.plan.paired:
+            return "spectral-paired"
         return "spectral-sliding" if self.sliding else f"spectral-{self.tile.rows}"
 
     def forward(
@@ -90,6 +92,8 @@ class Spectral:
     ) -> None:
         p, plan, chunks = self.problem, self.plan, self._chunks()
         has_x, has_weights = grad_x is not None, any_wanted(grad_weights)
+        # Only the test of each single weight needs energies for the weights' gradient.
+        strict = self._is_float32
         if not (has_x or has_weights):
             sum_partials(gate_gradient(p, grad, branches, biased=True)[1], grad_biases)
             return
@@ -113,21 +117,23 @@ class Spectral:
                 if number == 0 and has_x:
                     filters = self._filters(weights, TRANSPOSED, tables, packed)
                 if has_weights:
-                    inputs = self._analyse(x[chunk], None, tables.inputs, plan.inputs, False)
-                gradients = self._analyse(*gated, tables.outputs, plan.outputs, has_x, own_totals)
+                    inputs = self._analyse(x[chunk], None, tables.inputs, plan.inputs, strict)
+                gradients = self._analyse(
+                    *gated, tables.outputs, plan.outputs, has_x or strict, own_totals
+                )
             if has_weights:
                 partials, limits = self._weight_partials(inputs, gradients)
             with together():
                 if has_weights:
                     outs = (shares[number], levels[number])
-                    synthesise_taps(partials, tables.taps, plan.points, p, *outs)
+                    synthesise_taps(partials, tables.taps, plan, p, *outs)
                 if grad_x is not None:
                     epilogue = Epilogue(grad_x[chunk], grad[chunk] if p.residual else None)
                     window = self._window.transposed()
                     product = self._multiply(gradients, filters, window, plan.inputs, epilogue.out)
             with together():
                 if last and has_weights:
-                    noisy_taps = flag_taps(shares, levels, limits, self._is_float32)
+                    noisy_taps = flag_taps(shares, levels, limits, strict)
                 if last and totals is not None:
                     totals = sum_runs(totals.flatten(0, 1))
                 if has_x:
@@ -199,7 +205,7 @@ class Spectral:
         channels = self.problem.groups * packed.shape[1]
         product = new_spectrum(like, len(source), channels, segments, self._dtype)
         if self.sliding:
-            slide(source, packed, window, product, tf32)
+            slide(source, packed, window, product, tf32, self.plan.paired)
         else:
             convolve(source, packed, window, Epilogue(product), self.tile, tf32, len(source))
         return product
@@ -220,7 +226,7 @@ class Spectral:
     def _weight_partials(self, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Limits]:
         operands = (inputs, gradients[: len(inputs)], self._window, self.problem.groups)
         if self.sliding:
-            partials = slide_gradient_partials(*operands, self._tf32)
+            partials = slide_gradient_partials(*operands, self._tf32, self.plan.paired)
         else:
             partials = weight_gradient_partials(*operands, self.tile, self._tf32, len(inputs))
         terms = cdiv(gradients.shape[2] * gradients.shape[3], len(partials))
@@ -242,5 +248,9 @@ def spectral_candidates(problem: Problem) -> list[Spectral]:
     if not (on_tensor_cores(problem.dtype, problem.tf32) and can_slide(window, channels)):
         return [tiled, Spectral(problem, plan, LARGE)]
     sliding = Spectral(problem, plan, LARGE, sliding=True)
-    fills_a_block = problem.batch * plan.inputs.total >= BLOCK_LINES
-    return [sliding, tiled] if fills_a_block else [tiled, sliding]
+    if problem.batch * plan.inputs.total < BLOCK_LINES:
+        return [tiled, sliding]
+    # A pair of wider rows would leave a multiprocessor room for one program.
+    if channels * sliding._dtype.itemsize > 128:
+        return [sliding, tiled]
+    return [sliding, replace(sliding, plan=plan.in_pairs()), tiled]

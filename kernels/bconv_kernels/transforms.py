@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .entry import job
-from .fourier import Segments
+from .fourier import RowPlan, Segments
 from .gate import GATE, RELU, Epilogue, Outputs, finish, load_gated
 from .indexing import Size, View, empty_channels_last, size_of, unravel, view
 from .launch import Dots, block_for, cdiv, launch
@@ -311,7 +311,7 @@ def synthesise(
     return flags
 
 
-@job("splits", "points")
+@job("splits", "points", "planes", "period")
 def _synthesise_taps_kernel(
     program: tl.tensor,
     partials: tl.tensor,
@@ -320,9 +320,12 @@ def _synthesise_taps_kernel(
     levels: tl.tensor,
     splits: int,
     points: int,
+    planes: int,
+    period: int,
     count: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
+    ENERGIES: tl.constexpr,
     BLOCK_POINTS: tl.constexpr,
     BLOCK: tl.constexpr,
     INDEX: tl.constexpr,
@@ -331,25 +334,29 @@ def _synthesise_taps_kernel(
     point = tl.arange(0, BLOCK_POINTS).to(INDEX)[:, None]
     live = (point < points) & (index < count)[None, :]
     total = tl.full((BLOCK_POINTS, BLOCK), 0, tl.float32)
+    energies = tl.full((BLOCK,), 0, tl.float32)
     for split in tl.range(splits, loop_unroll_factor=8):
-        total += tl.load(
-            partials + (split * points + point) * count + index[None, :], live, other=0
-        )
+        first = partials + tl.cast(split, INDEX) * planes * count
+        total += tl.load(first + point * count + index[None, :], live, other=0)
+        if ENERGIES:
+            energies += tl.load(first + tl.cast(points, INDEX) * count + index, index < count)
     for tap in range(TAPS):
         terms = total * tl.load(table + tap * BLOCK_POINTS + point)
         offset = (index // CHANNELS * TAPS + tap) * CHANNELS + index % CHANNELS
         tl.store(out + offset, tl.sum(terms, 0), index < count)
-        tl.store(levels + offset, tl.sum(energy(terms, LEAST_ENERGY), 0), index < count)
+        level = energies / period + tl.sum(energy(terms, LEAST_ENERGY), 0)
+        tl.store(levels + offset, level, index < count)
 
 
 def synthesise_taps(
-    partials: Tensor, table: Tensor, points: int, problem: Problem, out: Tensor, levels: Tensor
+    partials: Tensor, table: Tensor, plan: RowPlan, problem: Problem, out: Tensor, levels: Tensor
 ) -> None:
-    """Sum partials [splits, point, ..., channel] into float32 `out` [..., tap, channel].
+    """Sum partials [splits, plane, ..., channel] into float32 `out` [..., tap, channel].
 
     `levels`, of the same shape, takes their noise levels.
     """
     taps, channels = problem.kernel[1], problem.in_channels // problem.groups
+    planes = partials.shape[1] // problem.groups
     count, block = out.numel() // taps, 1024 // table.shape[1]
     launch(
         _synthesise_taps_kernel,
@@ -359,10 +366,13 @@ def synthesise_taps(
         out=out,
         levels=levels,
         splits=len(partials),
-        points=points,
+        points=plan.points,
+        planes=planes,
+        period=plan.period,
         count=count,
         CHANNELS=channels,
         TAPS=taps,
+        ENERGIES=planes > plan.points,
         BLOCK_POINTS=table.shape[1],
         BLOCK=block,
     )

@@ -118,6 +118,20 @@ def test_tiles_for_little_shared_memory(name, monkeypatch):
     assert_close(actual, layer.reference(), TOLERANCE[torch.float16])
 
 
+@pytest.mark.parametrize(
+    "case", ["ragged", "even period", "groups", "taps past the row", "segments"]
+)
+def test_paired_points(case, monkeypatch):
+    """In float32, where the candidate is not offered and errors show best."""
+    monkeypatch.setattr("bconv_kernels.fourier.LONGEST_PERIOD", 10)
+    arguments, options = CASES.get(case, (((1, 2, 2, 15), 2, (1, 5)), {"padding": (0, 2)}))
+    layer = random_layer(*arguments, **options)
+    tiled = layer.candidates()["spectral-128"]
+    paired = dataclasses.replace(tiled, plan=tiled.plan.in_pairs(), sliding=True)
+    monkeypatch.setattr(layer, "candidates", lambda: {paired.name: paired})
+    assert_close(layer.run("spectral-paired"), layer.reference(), FLOAT32)
+
+
 def test_tf32_rounds_to_nearest_and_keeps_nan():
     layer = random_layer((3, 1, 1, 1), 1, (1, 1), biased=(False,), tf32=True)
     gpu_nan = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)

@@ -35,11 +35,19 @@ def test_each_direct_pass_wastes_under_a_tenth_on_padding(precision, batch):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_spectral_does_under_a_third_of_the_arithmetic_on_32x32(precision):
     large = [w for w in workloads(precision, "spectral") if w.layer == "block 32×32"]
+    large = [w for w in large if w.candidate != "spectral-paired"]
     assert len(large) == 2
     for workload in large:
         one_pass = workload.multiply_adds / 3
         assert count(workload.forward).multiply_adds < one_pass / 3
         assert count(workload.backward).multiply_adds < 2 * one_pass / 3
+
+
+def test_paired_points_move_a_fifth_less_on_32x32():
+    sliding, paired = (
+        workloads("bfloat16", f"spectral-{name}")[0] for name in ("sliding", "paired")
+    )
+    assert count(paired.launches).bytes_moved < 0.8 * count(sliding.launches).bytes_moved
 
 
 def test_a_direct_forward_pass_moves_each_map_once():

@@ -108,6 +108,17 @@ def test_every_region_is_within_its_bound(precision, seed):
     assert_within_bounds(disturbed_layer(precision, seed), precision)
 
 
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(i, marks=pytest.mark.large) for i in range(1, 8))]
+)
+def test_paired_points_keep_the_bounds(seed, monkeypatch):
+    monkeypatch.setattr(spectral, "BLOCK_LINES", 1)
+    layer = disturbed_layer("bfloat16", seed)
+    paired = {"spectral": layer.candidates()["spectral-paired"]}
+    monkeypatch.setattr(layer, "candidates", lambda: paired)
+    assert_within_bounds(layer, "bfloat16")
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1e20])
 def test_squares_beyond_float32(scale):
     layer = wide_layer(channels=2)
@@ -166,6 +177,16 @@ def test_taps_that_meet_only_padding_or_zeros_get_no_gradient(precision):
     if precision == "float32":
         layer.grad[:, 2, :, :2] = 0
     assert_zeros_kept(run(layer, wanted=("weights",)), layer.reference(), "weights")
+
+
+def test_a_weight_keeps_its_zero_when_samples_almost_cancel():
+    layer = wide_layer(batch=2, channels=2, height=1, biased=(False,))
+    layer.x[:] = layer.x[0].abs()
+    layer.weights[0].abs_()
+    layer.grad[:, 0] = 0
+    layer.grad[:, 0, 0, 0] = torch.tensor([1, -0.999])
+    actual, expected = run(layer, wanted=("weights",)), layer.reference()
+    assert_zeros_kept(actual, expected, "weights")
 
 
 @SOME

@@ -76,8 +76,9 @@ def meta(*shape, dtype):
         (80, torch.float32, (3, 6, 9, 50), 10, 5, 2, {"groups": 2}, "spectral-128"),
         (90, torch.float16, (2**20, 5, 99, 70), 3, 3, 1, {"stride": (2, 3)}, "direct-128"),
         (90, torch.bfloat16, (1, 1, 1, 1), 1, 1, 2, {"residual": True}, "direct-64"),
+        (90, torch.bfloat16, (64, 3, 1, 5), 3, 5, 1, {"padding": (2, 2)}, "spectral-paired"),
     ],
-    ids=["ragged float32", "strided relu with 64-bit offsets", "all ones"],
+    ids=["ragged float32", "strided relu with 64-bit offsets", "all ones", "paired relu"],
 )
 def test_other_convolutions(
     capability, dtype, shape, out_channels, kernel, branches, options, name
