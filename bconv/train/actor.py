@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bconv.nn import BConv2D, FCBilinear, ReluConv2D, Stem
+from bconv.ops.gpu.frozen import FrozenWeights, frozen_weights
 from bconv.train.device import Forward, Graphed, device_of
 
 # Autocast would narrow all of their parameters in every call. Other layers' stay as they are.
@@ -26,7 +27,8 @@ class Actor:
 
         self.device = device_of(agent)
         self.graphed = Graphed(outputs, self.device)
-        # A graph reads the same memory in every replay, so the narrow copies are kept.
+        # A graph reads the same memory in every replay, so packed and narrow weights are kept.
+        self._packed: list[FrozenWeights] = []
         self._casts = [
             (layer, name, weight, nn.Parameter(weight.detach().bfloat16(), requires_grad=False))
             for layer in agent.modules()
@@ -40,11 +42,20 @@ class Actor:
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """The weights must not change inside it."""
-        with torch.no_grad():
+        graphs = len(self.graphed.graphs)
+        with torch.no_grad(), frozen_weights() as packed:
             try:
                 for layer, name, weight, narrow in self._casts:
                     setattr(layer, name, narrow.copy_(weight))
+                for earlier in self._packed:
+                    earlier.refresh()
                 yield
             finally:
                 for layer, name, weight, _ in self._casts:
                     setattr(layer, name, weight)
+                if len(self.graphed.graphs) > graphs:
+                    self._packed.append(packed)
+
+    def release_graphs(self) -> None:
+        self.graphed.graphs.clear()
+        self._packed.clear()

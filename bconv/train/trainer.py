@@ -78,7 +78,7 @@ class Trainer(ABC):
         """Frees a GPU's graphs and the gradients in them. Another update would capture anew."""
         self.agent.zero_grad()
         self.learner.gradients.graphs.clear()
-        self.collector.actor.graphed.graphs.clear()
+        self.collector.actor.release_graphs()
 
     def wrap(self, groups: Sequence[Environments]) -> Sequence[Environments]:
         """The games as the agent plays them."""

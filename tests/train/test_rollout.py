@@ -1,13 +1,16 @@
+import contextvars
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from bconv.envs.vector import make_environments
+from bconv.nn import BConv2D
 from bconv.train import games, rollout
 from bconv.train.actor import Actor
 from bconv.train.clock import Clock
-from bconv.train.device import at_precision
+from bconv.train.device import Graphed, _Graph, at_precision
 from bconv.train.run import train
 from tests.train.support import SHORT, make_trainer, needs_gpu, outcome
 
@@ -128,6 +131,32 @@ def test_a_rollout_narrows_its_weights_once():
     with pytest.raises(KeyboardInterrupt), trainer.collector.actor.prepared():
         raise KeyboardInterrupt
     assert list(map(id, trainer.agent.parameters())) == list(map(id, before))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_graphs_packed_weights_follow_each_update(triton, monkeypatch, precision):
+    def capture(self, inputs):
+        # As a graph does, it keeps reading the packed weights that it was captured with.
+        context, outputs = contextvars.copy_context(), self.function(*inputs)
+        return _Graph(
+            lambda: outputs[0].copy_(context.run(self.function, *inputs)[0]), inputs, outputs
+        )
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(Graphed, "_capture", capture)
+    agent, x = BConv2D(2, 2, 1), torch.randn(1, 2, 2, 4)
+    forward = at_precision(lambda x: (agent(x).flatten(1), x[:, 0, 0, 0]), precision)
+    actor = Actor(agent, forward, precision)
+    actor.graphed.enabled = True
+    for _ in range(3):
+        with torch.no_grad():
+            agent.weight_u.normal_()
+            expected = forward(x)[0]
+        with actor.prepared():
+            assert torch.equal(actor(x)[:, :-1], expected)
+    assert len(actor._packed) == 1
+    actor.release_graphs()
+    assert not actor._packed
 
 
 def test_weights_that_autocast_leaves_alone_stay_wide():
