@@ -46,9 +46,13 @@ struct Chunk {
   Index rows, columns;
 };
 
+// In the order of GATES in bconv/ops/reference/gate.py.
+enum class Gate { kNone, kRelu, kSigmoid, kSilu, kGelu, kCount };
+
 struct Convolution {
   Images<const float> x;
-  int branches;  // 2: y = u·v.  1: y = relu(u).
+  int branches;  // 2: y = gate(u)·v.  1: y = gate(u).
+  Gate gate;
   Images<const float> weight[2];
   Axis rows, columns;
   Index block;  // tiles that are multiplied together at each frequency
@@ -68,8 +72,8 @@ struct ConvForward : Convolution {
 
 struct ConvBackward : Convolution {
   Images<const float> grad;
-  Images<const float> kept[2];
-  Images<const float> addend;  // added to grad_x; must be grad_x itself where tiles overlap
+  Images<const float> kept[2];  // absent for one branch without a gate
+  Images<const float> addend;   // added to grad_x; must be grad_x itself where tiles overlap
   Images<float> grad_x;
   Images<float> grad_weight[2];
   float* grad_bias[2];

@@ -28,8 +28,9 @@ template <class T>
 using Maybe = std::optional<T>;
 using Shape = std::array<Index, 4>;
 using AxisTuple = std::array<Index, 5>;
-// direct, groups, block, teams, banded, a chunk's rows and columns, and whether filters are reused
-using Schedule = std::array<Index, 8>;
+// direct, groups, block, teams, banded, a chunk's rows and columns, whether filters are reused,
+// gate
+using Schedule = std::array<Index, 9>;
 using WindowTuple = std::array<Index, 3>;
 
 // A result this large would leave the caches before its next use anyway.
@@ -151,6 +152,8 @@ void describe(Convolution& conv, const Array& x, const Array& u, const Maybe<Arr
   require(groups >= 1, "number of groups");
   conv.x = images<const float>(x, "x");
   conv.branches = v ? 2 : 1;
+  require(0 <= schedule[8] && schedule[8] < Index(Gate::kCount), "gate");
+  conv.gate = Gate(schedule[8]);
   const Shape filter{output[1], conv.x.channels / groups, Index(u.shape(2)), Index(u.shape(3))};
   conv.weight[0] = images<const float>(u, filter, "weights");
   conv.weight[1] = images<const float>(v, filter, "weights");
@@ -253,8 +256,8 @@ void conv_forward(const std::string& isa, int threads, AxisTuple rows, AxisTuple
 
 // It computes both branches' gradients or neither's.
 void conv_backward(const std::string& isa, int threads, AxisTuple rows, AxisTuple columns,
-                   Schedule schedule, Array x, Array u, Maybe<Array> v, Array grad, Array kept,
-                   Maybe<Array> addend, Maybe<Array> grad_x, Maybe<Array> grad_u,
+                   Schedule schedule, Array x, Array u, Maybe<Array> v, Array grad,
+                   Maybe<Array> kept, Maybe<Array> addend, Maybe<Array> grad_x, Maybe<Array> grad_u,
                    Maybe<Array> grad_v, Maybe<Flat<float>> grad_bias_u,
                    Maybe<Flat<float>> grad_bias_v) {
   ConvBackward args{};
@@ -262,6 +265,7 @@ void conv_backward(const std::string& isa, int threads, AxisTuple rows, AxisTupl
   const Shape output = shape_of(args.grad);
   describe(args, x, u, v, output, rows, columns, schedule, threads);
   split_branches(args.kept, kept, args.branches, output);
+  require(kept || (!v && args.gate == Gate::kNone), "branches");
   args.addend = images<const float>(addend, shape_of(args.x), "addend");
   args.grad_x = images<float>(grad_x, shape_of(args.x), "grad_x");
   if (args.addend.data == args.grad_x.data) args.grad_x.streamed = false;
@@ -385,7 +389,7 @@ NB_MODULE(_cpu, m) {
         exact("x"), exact("u"), exact("v").none(), exact("bias_u").none(), exact("bias_v").none(),
         exact("addend").none(), exact("y"), exact("kept").none());
   m.def("conv_backward", conv_backward, "isa"_a, "threads"_a, "rows"_a, "columns"_a, "schedule"_a,
-        exact("x"), exact("u"), exact("v").none(), exact("grad"), exact("kept"),
+        exact("x"), exact("u"), exact("v").none(), exact("grad"), exact("kept").none(),
         exact("addend").none(), exact("grad_x").none(), exact("grad_u").none(),
         exact("grad_v").none(), exact("grad_bias_u").none(), exact("grad_bias_v").none());
   m.def("pool_forward", pool_forward, "isa"_a, "threads"_a, "window"_a, exact("x"), exact("y"),

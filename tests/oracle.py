@@ -1,5 +1,7 @@
 """Float64 PyTorch, written apart from the library's own reference, and comparisons with it."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,18 +18,35 @@ TOLERANCES = {
 }
 
 
-def two_convs(x, weight_u, weight_v, bias_u=None, bias_v=None, *, residual=False, **geometry):
-    y = F.conv2d(x, weight_u, bias_u, **geometry) * F.conv2d(x, weight_v, bias_v, **geometry)
+def gelu(u):
+    """torch's own cancels to zero below −8, even in float64."""
+    return u * torch.erfc(-u / 2**0.5) / 2
+
+
+GATES = {
+    None: lambda u: u,
+    "relu": F.relu,
+    "sigmoid": F.sigmoid,
+    "silu": lambda u: u * u.sigmoid(),
+    "gelu": gelu,
+}
+
+
+def two_convs(x, u, v, bias_u=None, bias_v=None, *, residual=False, gate=None, **geometry):
+    y = GATES[gate](F.conv2d(x, u, bias_u, **geometry)) * F.conv2d(x, v, bias_v, **geometry)
     return x + y if residual else y
 
 
-def conv_relu(x, weight, bias=None, *, residual=False, **geometry):
-    y = F.conv2d(x, weight, bias, **geometry).relu()
+def one_conv(x, weight, bias=None, *, residual=False, gate=None, **geometry):
+    y = GATES[gate](F.conv2d(x, weight, bias, **geometry))
     return x + y if residual else y
 
 
-def two_linears(x, weight_u, weight_v, bias_u=None, bias_v=None):
-    return F.linear(x, weight_u, bias_u) * F.linear(x, weight_v, bias_v)
+conv_relu = functools.partial(one_conv, gate="relu")
+
+
+def two_linears(x, weight_u, weight_v, bias_u=None, bias_v=None, gate=None):
+    return GATES[gate](F.linear(x, weight_u, bias_u)) * F.linear(x, weight_v, bias_v)
 
 
 def channels_last(x):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from bconv.ops.reference.conv import padding_amounts
+from bconv.ops.reference.gate import NONE, gate_name
 
 Device = torch.device | str | int | None
 
@@ -17,11 +18,18 @@ class BilinearLayer(nn.Module):
     weight_v: nn.Parameter
     bias_u: nn.Parameter | None
     bias_v: nn.Parameter | None
+    gate: str | None = None
 
     def __init__(
-        self, shape: Sequence[int], bias: bool, device: Device, dtype: torch.dtype | None
+        self,
+        shape: Sequence[int],
+        bias: bool,
+        device: Device,
+        dtype: torch.dtype | None,
+        gate: str | None,
     ) -> None:
         super().__init__()
+        self.gate = None if gate_name(gate) == NONE else gate
 
         def empty(size: Sequence[int]) -> nn.Parameter:
             return nn.Parameter(torch.empty(size, device=device, dtype=dtype))

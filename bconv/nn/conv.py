@@ -12,9 +12,14 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
 class BConv2D(BilinearLayer):
-    """`conv_u(x) * conv_v(x)`, plus x if `residual`.
+    """A bilinear or gated convolution: `gate(conv_u(x)) * conv_v(x)`, plus x if `residual`.
 
-    Takes `nn.Conv2d`'s arguments in its order, but has no biases by default.
+    It takes `nn.Conv2d`'s arguments in their order, but has no biases by default, and maps
+    [N, C_in, H, W] to that layer's output shape. `gate` is None, "silu" (SwiGLU), "gelu" (GEGLU),
+    "sigmoid" (GLU) or "relu" (ReGLU). Only a layer without one can be decomposed.
+
+        layer = BConv2D(32, 32, 7, padding=3, gate="silu")
+        y = layer(torch.randn(8, 32, 16, 16))
     """
 
     def __init__(
@@ -32,6 +37,7 @@ class BConv2D(BilinearLayer):
         dtype: torch.dtype | None = None,
         *,
         residual: bool = False,
+        gate: str | None = None,
     ) -> None:
         kernel_size = pair("kernel_size", kernel_size, 1)
         if groups < 1 or in_channels % groups or out_channels % groups:
@@ -48,7 +54,9 @@ class BConv2D(BilinearLayer):
                 f"residual=True needs in_channels == out_channels; got {in_channels} "
                 f"and {out_channels}"
             )
-        super().__init__((out_channels, in_channels // groups, *kernel_size), bias, device, dtype)
+        super().__init__(
+            (out_channels, in_channels // groups, *kernel_size), bias, device, dtype, gate
+        )
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = kernel_size
         self.stride, self.dilation = pair("stride", stride, 1), pair("dilation", dilation, 1)
@@ -57,12 +65,16 @@ class BConv2D(BilinearLayer):
         self.groups, self.padding_mode, self.residual = groups, padding_mode, residual
 
     @classmethod
-    def from_convs(cls, a: nn.Conv2d, b: nn.Conv2d, *, residual: bool = False) -> "BConv2D":
-        """The layer that computes `a(x) * b(x)`, with copies of their parameters."""
+    def from_convs(
+        cls, a: nn.Conv2d, b: nn.Conv2d, *, residual: bool = False, gate: str | None = None
+    ) -> "BConv2D":
+        """The layer that computes `gate(a(x)) * b(x)`, with copies of their parameters."""
         check_pair(nn.Conv2d, a, b)
         names = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
         settings = {name: getattr(a, name) for name in names}
-        layer = cls(a.in_channels, a.out_channels, **settings, device="meta", residual=residual)
+        layer = cls(
+            a.in_channels, a.out_channels, **settings, device="meta", residual=residual, gate=gate
+        )
         layer._copy_parameters(a, b)
         return layer
 
@@ -75,7 +87,7 @@ class BConv2D(BilinearLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         parameters = (self.weight_u, self.weight_v, self.bias_u, self.bias_v)
-        options = (self.stride, self.padding, self.dilation, self.groups, self.residual)
+        options = (self.stride, self.padding, self.dilation, self.groups, self.residual, self.gate)
         return gated_conv2d(x, parameters, options, self.padding_mode)
 
     def extra_repr(self) -> str:
@@ -87,6 +99,7 @@ class BConv2D(BilinearLayer):
             ("bias", self.bias_u is not None, False),
             ("padding_mode", self.padding_mode, "zeros"),
             ("residual", self.residual, False),
+            ("gate", self.gate, None),
         ]
         changed = [f"{name}={value!r}" for name, value, default in settings if value != default]
         shape = f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"

@@ -8,7 +8,13 @@ from bconv.ops.linear import bilinear_linear, two_input_linear
 
 
 class FCBilinear(BilinearLayer):
-    """`linear_u(x) * linear_v(x)`. Takes `nn.Linear`'s arguments, but has no biases by default."""
+    """A bilinear or gated dense layer: `gate(linear_u(x)) * linear_v(x)`.
+
+    It takes `nn.Linear`'s arguments, but has no biases by default, and maps [..., in_features] to
+    [..., out_features]. `gate` is None, "silu", "gelu", "sigmoid" or "relu".
+
+        y = FCBilinear(64, 256, gate="silu")(torch.randn(8, 10, 64))
+    """
 
     def __init__(
         self,
@@ -17,24 +23,27 @@ class FCBilinear(BilinearLayer):
         bias: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        gate: str | None = None,
     ) -> None:
-        super().__init__((out_features, in_features), bias, device, dtype)
+        super().__init__((out_features, in_features), bias, device, dtype, gate)
         self.in_features, self.out_features = in_features, out_features
 
     @classmethod
-    def from_linears(cls, a: nn.Linear, b: nn.Linear) -> "FCBilinear":
-        """The layer that computes `a(x) * b(x)`, with copies of their parameters."""
+    def from_linears(cls, a: nn.Linear, b: nn.Linear, *, gate: str | None = None) -> "FCBilinear":
+        """The layer that computes `gate(a(x)) * b(x)`, with copies of their parameters."""
         check_pair(nn.Linear, a, b)
-        layer = cls(a.in_features, a.out_features, device="meta")
+        layer = cls(a.in_features, a.out_features, device="meta", gate=gate)
         layer._copy_parameters(a, b)
         return layer
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
-        """With y, `linear_u(x) * linear_v(y)`; the leading dimensions broadcast."""
-        parameters = (self.weight_u, self.weight_v, self.bias_u, self.bias_v)
+        """With y, `gate(linear_u(x)) * linear_v(y)`; the leading dimensions broadcast."""
+        parameters = (self.weight_u, self.weight_v, self.bias_u, self.bias_v, self.gate)
         if y is None:
             return bilinear_linear(x, *parameters)
         return two_input_linear(x, y, *parameters)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, bias={self.bias_u is not None}"
+        gate = f", gate={self.gate!r}" if self.gate else ""
+        return f"{self.in_features}, {self.out_features}, bias={self.bias_u is not None}{gate}"

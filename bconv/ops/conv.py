@@ -1,5 +1,6 @@
 """The gated convolutions' public functions."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from bconv.ops.checks import autocast, check_dimensions, pair
-from bconv.ops.operator import Operator, recorded
+from bconv.ops.operator import Operator, keep_stored, recorded
 from bconv.ops.reference.conv import (
     ConvCall,
     IntPair,
@@ -15,12 +16,14 @@ from bconv.ops.reference.conv import (
     check_residual,
     padding_amounts,
 )
+from bconv.ops.reference.gate import NONE
 
-_OPERATOR = Operator(
-    "gated_conv2d",
-    ConvCall,
-    "Tensor x, Tensor weight_u, Tensor? weight_v, Tensor? bias_u, Tensor? bias_v",
-    "int[2] stride, int[2] padding, int[2] dilation, int groups, bool residual",
+_TENSORS = "Tensor x, Tensor weight_u, Tensor? weight_v, Tensor? bias_u, Tensor? bias_v"
+_OPTIONS = "int[2] stride, int[2] padding, int[2] dilation, int groups, bool residual"
+_OPERATOR = Operator("gated_conv2d", ConvCall, _TENSORS, f"{_OPTIONS}, str gate", ".gate")
+keep_stored(
+    f"gated_conv2d({_TENSORS}, {_OPTIONS}, bool keep)",
+    lambda *a: _OPERATOR.op(*a[:-1], "relu" if a[2] is None else NONE, a[-1]),
 )
 
 
@@ -36,18 +39,23 @@ def bconv2d(
     groups: int = 1,
     *,
     residual: bool = False,
+    gate: str | None = None,
 ) -> Tensor:
-    """`conv2d(x, weight_u, bias_u, ...) * conv2d(x, weight_v, bias_v, ...)`, plus x if `residual`.
+    """`gate(conv2d(x, weight_u, bias_u)) * conv2d(x, weight_v, bias_v)`, plus x if `residual`.
 
-    The other arguments are those of `torch.nn.functional.conv2d`.
+    x is [N, C_in, H, W] or [C_in, H, W], each weight [C_out, C_in / groups, K_h, K_w] and each bias
+    [C_out]. `gate` is None, "silu", "gelu", "sigmoid" or "relu". The other arguments, and the
+    output's shape, are those of `torch.nn.functional.conv2d`.
+
+        y = bconv2d(torch.randn(8, 3, 32, 32), *torch.randn(2, 16, 3, 7, 7), padding=3, gate="silu")
     """
     if weight_v is None:
         raise TypeError("weight_v must be a tensor; got None")
-    options = (stride, padding, dilation, groups, residual)
+    options = (stride, padding, dilation, groups, residual, gate)
     return gated_conv2d(x, (weight_u, weight_v, bias_u, bias_v), options)
 
 
-def relu_conv2d(
+def conv2d(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -57,17 +65,21 @@ def relu_conv2d(
     groups: int = 1,
     *,
     residual: bool = False,
+    gate: str | None = None,
 ) -> Tensor:
-    """`relu(conv2d(x, weight, bias, ...))`, plus x if `residual`."""
-    options = (stride, padding, dilation, groups, residual)
+    """`bconv2d` with one branch. Without a gate, that is `torch.nn.functional.conv2d`."""
+    options = (stride, padding, dilation, groups, residual, gate)
     return gated_conv2d(x, (weight, None, bias, None), options)
+
+
+relu_conv2d = functools.partial(conv2d, gate="relu")
 
 
 def gated_conv2d(
     x: Tensor, parameters: tuple[Any, ...], options: tuple[Any, ...], padding_mode: str = "zeros"
 ) -> Tensor:
     """Takes both weights and both biases, then `bconv2d`'s other arguments in their order."""
-    weight_u, (stride, padding, dilation, groups, residual) = parameters[0], options
+    weight_u, (stride, padding, dilation, groups, residual, gate) = parameters[0], options
     if isinstance(x, fx.Proxy):
         return recorded(gated_conv2d, x, parameters, options, padding_mode)
     tensors = autocast((x, *parameters))
@@ -87,7 +99,7 @@ def gated_conv2d(
     if before != after or (padding_mode != "zeros" and before != (0, 0)):
         mode = "constant" if padding_mode == "zeros" else padding_mode
         images, before = F.pad(images, (before[1], after[1], before[0], after[0]), mode), (0, 0)
-    y = _OPERATOR((images, *tensors[1:]), (stride, before, dilation, groups, False))
+    y = _OPERATOR((images, *tensors[1:]), (stride, before, dilation, groups, False, gate))
     y = y if x.dim() == 4 else y.squeeze(0)
     if residual:
         check_residual(x, y.shape)

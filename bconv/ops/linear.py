@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from bconv.ops.checks import autocast, check_dimensions
-from bconv.ops.operator import Operator, recorded
+from bconv.ops.operator import Operator, keep_stored, recorded
+from bconv.ops.reference.gate import NONE, gate_name, gated
 from bconv.ops.reference.linear import LinearCall
 
-_OPERATOR = Operator(
-    "bilinear_linear",
-    LinearCall,
-    "Tensor x, Tensor weight_u, Tensor weight_v, Tensor? bias_u, Tensor? bias_v",
-    "",
+_TENSORS = "Tensor x, Tensor weight_u, Tensor weight_v, Tensor? bias_u, Tensor? bias_v"
+_OPERATOR = Operator("bilinear_linear", LinearCall, _TENSORS, "str gate", ".gate")
+keep_stored(
+    f"bilinear_linear({_TENSORS}, bool keep)", lambda *a: _OPERATOR.op(*a[:-1], NONE, a[-1])
 )
 
 
@@ -23,26 +23,27 @@ def bilinear_linear(
     weight_v: Tensor,
     bias_u: Tensor | None = None,
     bias_v: Tensor | None = None,
+    gate: str | None = None,
 ) -> Tensor:
-    """`linear(x, weight_u, bias_u) * linear(x, weight_v, bias_v)`, for x of shape [..., in]."""
+    """`gate(linear(x, weight_u, bias_u)) * linear(x, weight_v, bias_v)`, for x [..., in]."""
     if isinstance(x, fx.Proxy):
-        return recorded(bilinear_linear, x, weight_u, weight_v, bias_u, bias_v)
+        return recorded(bilinear_linear, x, weight_u, weight_v, bias_u, bias_v, gate)
     dimensions = getattr(x, "ndim", 2)
     if dimensions == 1:
-        return bilinear_linear(x[None], weight_u, weight_v, bias_u, bias_v)[0]
+        return bilinear_linear(x[None], weight_u, weight_v, bias_u, bias_v, gate)[0]
     rows = x.contiguous() if dimensions > 2 else x
-    return _OPERATOR(autocast((rows, weight_u, weight_v, bias_u, bias_v)), ())
+    return _OPERATOR(autocast((rows, weight_u, weight_v, bias_u, bias_v)), (gate,))
 
 
 def two_input_linear(x: Tensor, y: Tensor, *parameters: Any) -> Tensor:
-    """`linear(x, weight_u, bias_u) * linear(y, weight_v, bias_v)`. The branches share no work."""
+    """`bilinear_linear`, with y as the second branch's input. The branches share no work."""
     if isinstance(x, fx.Proxy):
         return recorded(two_input_linear, x, y, *parameters)
-    weight_u, weight_v, bias_u, bias_v = parameters
+    weight_u, weight_v, bias_u, bias_v, gate = parameters
     for name, given in (("x", x), ("y", y)):
         check_dimensions(name, given, "")
         if given.shape[-1:] != weight_u.shape[1:]:
             raise ValueError(
                 f"{name} must have shape [..., {weight_u.shape[1]}]; got {list(given.shape)}"
             )
-    return F.linear(x, weight_u, bias_u) * F.linear(y, weight_v, bias_v)
+    return gated(gate_name(gate), [F.linear(x, weight_u, bias_u), F.linear(y, weight_v, bias_v)])

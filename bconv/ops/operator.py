@@ -26,13 +26,17 @@ _LIBRARY = torch.library.Library("bconv", "DEF")
 
 
 class Operator:
-    def __init__(self, name: str, kind: Any, tensors: str, options: str) -> None:
+    def __init__(
+        self, name: str, kind: Any, tensors: str, options: str, overload: str = ""
+    ) -> None:
         """`kind` is the operation's `Call`; `tensors` and `options` are the schema."""
         self.kind, self.tensor_count = kind, tensors.count("Tensor")
         arguments = ", ".join(filter(None, [tensors, options]))
         results = ", ".join(["Tensor"] * self.tensor_count)
         self.op = _define(
-            f"{name}({arguments}, bool keep) -> (Tensor, Tensor)", self._forward, self._outputs
+            f"{name}{overload}({arguments}, bool keep) -> (Tensor, Tensor)",
+            self._forward,
+            self._outputs,
         )
         backward_op = _define(
             f"{name}_backward(Tensor grad, Tensor kept, {arguments}, bool[] needs) -> ({results})",
@@ -93,6 +97,12 @@ class Operator:
         return _as_results(grad, outs)
 
 
+def keep_stored(schema: str, run: Callable[..., Any]) -> None:
+    """Opens programs that were exported when an operator had this schema."""
+    name = _LIBRARY.define(f"{schema} -> (Tensor, Tensor)")
+    _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+
+
 def recorded(function: Callable[..., Tensor], x: Any, *arguments: Any) -> Tensor:
     """Keeps a call whole under `torch.fx.symbolic_trace`, whose proxies have no shapes to check."""
     return x.tracer.create_proxy("call_function", function, (x, *arguments), {})
@@ -104,7 +114,9 @@ def _as_results(grad: Tensor, outs: Sequence[Tensor | None]) -> Any:
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = schema.partition("(")[0]
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"bconv::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.bconv, name).default
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.bconv, packet), overload or "default")

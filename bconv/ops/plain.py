@@ -11,7 +11,7 @@ from bconv.internals import has_memory, is_watched
 from bconv.ops.buffers import recycled
 from bconv.ops.reference.call import Call, Plan, Tensors, is_channels_last, rebuilder
 from bconv.ops.reference.conv import ConvCall
-from bconv.ops.reference.gate import gate, gate_gradients
+from bconv.ops.reference.gate import GATES, NONE, gate_gradients, gate_name, gated
 from bconv.ops.reference.linear import LinearCall
 from bconv.ops.reference.pool import PoolCall
 
@@ -23,14 +23,15 @@ def plain_function(call: Call, tuned: bool = True) -> Callable[..., Tensor]:
     """Takes the tensors of such calls. The short ways spare tiny layers a `Call`'s Python."""
     way: Any = type(call).reference
     if isinstance(call, LinearCall):
-        return lambda x, u, v, a, b: F.linear(x, u, a) * F.linear(x, v, b)
+        gate = GATES[gate_name(call.gate)][0]
+        return lambda x, u, v, a, b: gate(F.linear(x, u, a)) * F.linear(x, v, b)
     if isinstance(call, PoolCall):
         window = call.window()
         return lambda x: torch.max_pool2d(x, *window)
     if isinstance(call, ConvCall) and not call.needs_channels_first():
         way = _tuned_way(call) if tuned and call.x.is_cpu else None
         if way is None:
-            return _two_convolutions(call[5:9], call.residual)
+            return _two_convolutions(call[5:9], call.residual, GATES[gate_name(call.gate)][0])
     rebuild = rebuilder(call)
     return lambda *tensors: way(rebuild(tensors))
 
@@ -57,10 +58,12 @@ def copy_each(outs: Tensors, values: Sequence[Any]) -> None:
             out.copy_(value)
 
 
-def _two_convolutions(geometry: tuple[Any, ...], residual: bool) -> Callable[..., Tensor]:
+def _two_convolutions(
+    geometry: tuple[Any, ...], residual: bool, gate: Any
+) -> Callable[..., Tensor]:
     def run(x: Tensor, u: Tensor, v: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
-        y = torch.conv2d(x, u, a, *geometry)
-        y = y.relu() if v is None else y * torch.conv2d(x, v, b, *geometry)
+        y = gate(torch.conv2d(x, u, a, *geometry))
+        y = y if v is None else y * torch.conv2d(x, v, b, *geometry)
         return y + x if residual else y
 
     return run
@@ -112,7 +115,7 @@ def _unfolded(call: ConvCall) -> Tensor:
     geometry = (call.weight_u.shape[2:], call.dilation, call.padding, call.stride)
     patches = F.unfold(call.x, *map(tuple, geometry)).mT.contiguous()
     pairs = zip(call.weights(), call.biases(), strict=True)
-    y = gate([F.linear(patches, weight.flatten(1), bias) for weight, bias in pairs])
+    y = gated(call.gate, [F.linear(patches, weight.flatten(1), bias) for weight, bias in pairs])
     y = y.view(count, height, width, channels).permute(0, 3, 1, 2)
     y = y + call.x if call.residual else y
     return y if is_channels_last(call.x) else y.contiguous()
@@ -141,6 +144,9 @@ def _stacked(call: ConvCall, layout: torch.memory_format | None = None) -> Tenso
         branches = branches.unflatten(2, (height, width))
     else:
         branches = F.conv2d(call.x, weight, bias, call.stride, call.padding, call.dilation)
+    if call.gate != NONE:
+        y = gated(call.gate, branches.chunk(2, 1))
+        return y + call.x if call.residual else y
     return StackedGate.apply(branches, call.x if call.residual else None)
 
 
@@ -163,7 +169,7 @@ class StackedGate(torch.autograd.Function):
         u, v = branches.chunk(2, 1)
         grad_addend = grad if ctx.needs_input_grad[1] else None
         if torch.is_grad_enabled() or is_watched([grad]) or not has_memory(grad):
-            return torch.cat(gate_gradients(grad, (u, v)), 1), grad_addend
+            return torch.cat(gate_gradients(NONE, grad, (u, v)), 1), grad_addend
         result = recycled(torch.empty_like(branches))
         for other, out in zip((v, u), result.chunk(2, 1), strict=True):
             torch.mul(grad, other, out=out)

@@ -36,6 +36,11 @@ class Patches:
                 f"layer must be a BConv2D or an FCBilinear; got {type(layer).__name__}. "
                 "From a model, pass one of its bilinear layers"
             )
+        if layer.gate is not None:
+            raise ValueError(
+                f"this layer has gate={layer.gate!r}, so its output is not a quadratic form of its "
+                "input, and it has no exact spectrum. Only a layer with gate=None has one"
+            )
         biased = layer.bias_u is not None or layer.bias_v is not None
         if isinstance(layer, FCBilinear):
             return Patches((layer.in_features,), biased)
@@ -101,7 +106,9 @@ class Patches:
 
     def _gated(self, x: Tensor, u: Tensor, v: Tensor, bias_u: Tensor, bias_v: Tensor) -> Tensor:
         geometry = (self.stride, self.padding, self.dilation)
-        return gated_conv2d(x, (u, v, bias_u, bias_v), (*geometry, 1, False), self.padding_mode)
+        return gated_conv2d(
+            x, (u, v, bias_u, bias_v), (*geometry, 1, False, None), self.padding_mode
+        )
 
     def _gains_from_kernels(self, x: Tensor) -> bool:
         channels, height, width = self.shape

@@ -1,4 +1,4 @@
-// With g = [grad·v, grad·u] (for ReLU, grad where u > 0) and W = [U, V], at each frequency
+// With g = [grad·v·gate′(u), grad·gate(u)] and W = [U, V], at each frequency
 //   the input's gradient is ĝ·Ŵ,   and the filters' is Σ_tiles conj(ĝ)·x̂.
 //
 // g is formed as it is read, and transformed once for both. The filters' gradient is summed in
@@ -253,7 +253,7 @@ class BackwardPass : SpectralPass {
     Noise noises[kGroupVectors];
     const Vec no_biases[kGroupVectors] = {};
     invert_columns(transform, seat, group.count, from, noises);
-    const RowCheck<Gate::kNone> check(group.count, noises, no_biases, kGradientTolerance);
+    const RowCheck check(Gate::kNone, 1, group.count, noises, no_biases, kGradientTolerance);
     const Sources sources{tiling_.rows.reach(tile.rows, true),
                           tiling_.columns.reach(tile.columns, true), Planes{outputs_, branches_},
                           [&](Index plane, Index row, Index first, Index length, Vec* to) {
@@ -266,7 +266,7 @@ class BackwardPass : SpectralPass {
     const Placement rows{tile.rows.input_position, tile.rows.inputs};
     transform.inverse_rows(group.count, rows, [&](Index i, const Lines& all) {
       const Lines lines = all.from(tile.columns.input_position);
-      repair(check, sources, group.first, i, lines);
+      repair.mend<NoGate, 1>(check, sources, group.first, i, lines);
       for (Index v = 0; v < group.count; ++v) {
         const Line line = lines(v);
         write_sum(args_.grad_x, args_.addend, input_run(tile, group.first + v, i),

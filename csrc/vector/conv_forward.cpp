@@ -1,4 +1,4 @@
-// y = u·v + addend, or relu(u) + addend, where u = x ∗ U + bias_u and v = x ∗ V + bias_v.
+// y = gate(u)·v + addend, where u = x ∗ U + bias_u and v = x ∗ V + bias_v.
 //
 // x is transformed once for both branches. At each frequency, [û, v̂] = x̂·conj([Û, V̂]). The
 // branches keep to planes of their own, so that neither's rounding reaches the other, and meet
@@ -48,9 +48,7 @@ class ForwardPass : SpectralPass {
         [&](const Seat& seat, Index number) {
           const Group group(outputs_, number);
           if (!group.count) return;
-          const Spectra from = slot(seat).planes(group.first * branches_);
-          branches_ == 2 ? drain<Gate::kProduct>(transform, repair, seat, group, from)
-                         : drain<Gate::kRelu>(transform, repair, seat, group, from);
+          drain(transform, repair, seat, group, slot(seat).planes(group.first * branches_));
         });
   }
 
@@ -98,7 +96,6 @@ class ForwardPass : SpectralPass {
                       slots_at(block, bin, 0), false, prefetcher);
   }
 
-  template <Gate kGate>
   void drain(Transform& transform, RowRepair& repair, const Seat& seat, Group group,
              Spectra from) const {
     const Tile& tile = seat.tile;
@@ -109,7 +106,7 @@ class ForwardPass : SpectralPass {
     for (Index plane = 0; plane < planes; ++plane) {
       biases[plane] = bias_of(args_, plane % branches_, group.first + plane / branches_);
     }
-    const RowCheck<kGate> check(group.count, noises, biases, kOutputTolerance);
+    const RowCheck check(args_.gate, args_.branches, group.count, noises, biases, kOutputTolerance);
     const Sources sources{
         tiling_.rows.reach(tile.rows), tiling_.columns.reach(tile.columns), Planes{inputs_, 1},
         [&](Index plane, Index row, Index first, Index length, Vec* to) {
@@ -121,7 +118,9 @@ class ForwardPass : SpectralPass {
     const Placement rows{0, tile.rows.outputs, args_.rows.stride};
     transform.inverse_rows(planes, rows, [&](Index i, const Lines& all) {
       const Lines lines = all.every(args_.columns.stride);
-      repair(check, sources, group.first, i, lines);
+      with_gate(args_.gate, args_.branches, [&]<class G, int Branches>() BCONV_INLINE_LAMBDA {
+        repair.mend<G, Branches>(check, sources, group.first, i, lines);
+      });
       for (Index v = 0; v < group.count; ++v) {
         const Run run = output_run(tile, group.first + v, i);
         write_gated(args_, run, lines(v * branches_), lines(v * branches_ + 1));

@@ -1,4 +1,4 @@
-// With g = [grad·v, grad·u] (for ReLU, grad where u > 0) and W = [U, V],
+// With g = [grad·v·gate′(u), grad·gate(u)] and W = [U, V],
 //   grad_x[pixel + tap] += Σ_output g[pixel][output]·W[output][tap],
 //   grad_W[term] = Σ_pixel x[pixel + term]·g[pixel].
 //

@@ -1,4 +1,4 @@
-// y = u·v + addend, or relu(u) + addend, with [u, v][pixel] = Σ_term x[pixel + term]·[U, V][term].
+// y = gate(u)·v + addend, with [u, v][pixel] = Σ_term x[pixel + term]·[U, V][term].
 //
 // A strip holds both branches of its channels, so they meet in the gate without leaving the cache.
 #include "direct.h"

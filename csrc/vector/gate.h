@@ -2,6 +2,7 @@
 // backward pass. With one branch, the line for v is not used.
 #pragma once
 
+#include "activations.h"
 #include "arena.h"
 #include "pixels.h"
 
@@ -12,7 +13,7 @@ inline Vec bias_of(const ConvForward& args, Index branch, Index vector) {
   return biases ? load(biases + vector * kLanes, lanes_in_use(args.y.channels, vector)) : Vec{};
 }
 
-// Adds the biases, keeps the branches if asked to, and writes u·v or relu(u), plus the addend.
+// Adds the biases, keeps the branches if asked to, and writes gate(u)·v, plus the addend.
 inline void write_gated(const ConvForward& args, const Run& run, const Line u, const Line v) {
   for (Index branch = 0; branch < args.branches; ++branch) {
     const Line line = branch ? v : u;
@@ -23,11 +24,11 @@ inline void write_gated(const ConvForward& args, const Run& run, const Line u, c
     if (args.kept[branch].data)
       write_pixels(args.kept[branch], run, [=](Index j) { return line[j]; });
   }
-  if (args.branches == 2) {
-    write_sum(args.y, args.addend, run, [=](Index j) { return u[j] * v[j]; });
-  } else {
-    write_sum(args.y, args.addend, run, [=](Index j) { return u[j] < 0 ? Vec{} : u[j]; });
-  }
+  with_gate(args.gate, args.branches, [&]<class G, int Branches>() BCONV_INLINE_LAMBDA {
+    write_sum(args.y, args.addend, run, [=](Index j) BCONV_INLINE_LAMBDA {
+      return Branches == 2 ? G(u[j]).value * v[j] : G(u[j]).value;
+    });
+  });
 }
 
 // The branches' gradients. see(branch, value) is shown each.
@@ -35,20 +36,18 @@ template <class See>
 BCONV_INLINE void read_gated(const ConvBackward& args, const Run run, const Line for_u,
                              const Line for_v, See&& see) {
   Staging staging[3];
-  const PixelReader grad(args.grad, run, staging[0]), u(args.kept[0], run, staging[1]);
-  if (args.branches == 1) {
+  const PixelReader grad(args.grad, run, staging[0]);
+  const PixelReader u = args.kept[0].data ? PixelReader(args.kept[0], run, staging[1]) : grad;
+  const PixelReader v = args.kept[1].data ? PixelReader(args.kept[1], run, staging[2]) : grad;
+  with_gate(args.gate, args.branches, [&]<class G, int Branches>() BCONV_INLINE_LAMBDA {
     for (Index j = 0; j < run.length; ++j) {
       const Vec g = grad[j];
-      see(0, for_u[j] = u[j] <= 0 ? Vec{} : g);
+      const G gate(u[j]);
+      const Vec of_u = gate.chain(Branches == 2 ? g * v[j] : g);
+      see(0, for_u[j] = of_u);
+      if constexpr (Branches == 2) see(1, for_v[j] = g * gate.value);
     }
-    return;
-  }
-  const PixelReader v(args.kept[1], run, staging[2]);
-  for (Index j = 0; j < run.length; ++j) {
-    const Vec g = grad[j], of_u = g * v[j], of_v = g * u[j];
-    see(0, for_u[j] = of_u);
-    see(1, for_v[j] = of_v);
-  }
+  });
 }
 
 // Each team's share of the biases' gradients, for each lane of each output plane.

@@ -1,11 +1,12 @@
 // Finds the results of a transform that its noise could spoil, a row at a time.
 //
 // A pixel is inexact if, summed over its channels, the squared error that the noise causes exceeds
-// tolerance² times the squared result. For u·v that error is u·noise(v) and v·noise(u). A single
-// value is near zero if the noise alone could have made it. A NaN or an infinity, in the values or
-// in their noise, fails the first test.
+// tolerance² times the squared result. For gate(u)·v that error is gate(u)·noise(v) and
+// gate′(u)·v·noise(u). A single value is near zero if the noise alone could have made it. A NaN or
+// an infinity, in the values or in their noise, fails the first test.
 #pragma once
 
+#include "activations.h"
 #include "noise.h"
 #include "transform.h"
 
@@ -15,28 +16,30 @@ namespace bconv::BCONV_ISA {
 // even that one within the promised 1e-4 and 1e-3.
 constexpr float kOutputTolerance = 5e-6f, kGradientTolerance = 1e-4f;
 
-enum class Gate { kNone, kRelu, kProduct };
-
 // One bit for each pixel of a tile's row.
 using Pixels = std::uint64_t;
 
-template <Gate kGate>
 class RowCheck {
  public:
-  static constexpr int kBranches = kGate == Gate::kProduct ? 2 : 1;
-
   // Of planes v·branches + b, for up to a group's vectors.
-  RowCheck(Index vectors, const Noise* noises, const Vec* biases, float tolerance)
-      : vectors(vectors), near_zero_(kPeak * tolerance * kPeak * tolerance) {
+  RowCheck(Gate gate, int branches, Index vectors, const Noise* noises, const Vec* biases,
+           float tolerance)
+      : gated(gate != Gate::kNone),
+        vectors(vectors),
+        near_zero_(kPeak * tolerance * kPeak * tolerance) {
     for (Index v = 0; v < vectors; ++v) weights_[v] = Vec{} + 1;
-    for (Index branch = 0; branch < kBranches; ++branch) {
+    for (Index branch = 0; branch < branches; ++branch) {
       Vec levels[kGroupVectors];
       for (Index v = 0; v < vectors; ++v) {
-        const Index plane = v * kBranches + branch;
-        const Vec noise = noises[plane].value(), least = 0x1p-24f * magnitude(biases[plane]);
+        const Index plane = v * branches + branch;
+        // Adding a bias rounds too, and so does a sigmoid, which is ½ at zero.
+        const float half = branch == 0 && gate == Gate::kSigmoid;
+        const Vec noise = noises[plane].value(),
+                  least = 0x1p-24f * (magnitude(biases[plane]) + half);
         levels[v] = noise < least ? least : noise;
         scales_[plane] = levels[v] == 0 ? Vec{} : tolerance / levels[v];
         offsets_[plane] = levels[v] == 0 ? Vec{} + kExact : biases[plane] * scales_[plane];
+        if (branch == 0) u_biases_[v] = biases[plane];
         finite &= !any(!(noise < kInfinity));
       }
       normalise(levels);
@@ -46,11 +49,10 @@ class RowCheck {
     Vec total[1] = {};
     for (Index v = 0; v < vectors; ++v) total[0] += weights_[v] *= weights_[v];
     // Where both branches read zero, the error is the product of their noises.
-    needed_ = kGate == Gate::kNone      ? sum_of_each(total)[0]
-              : kGate == Gate::kProduct ? near_zero_
-                                        : 0;
+    needed_ = gated ? 0 : branches == 2 ? near_zero_ : sum_of_each(total)[0];
   }
 
+  const bool gated;
   const Index vectors;
   bool finite = true;
 
@@ -59,15 +61,17 @@ class RowCheck {
     bool any_near_zero;
   };
 
-  BCONV_INLINE Findings operator()(const Lines& lines, Index length) const {
+  template <class G, int Branches>
+  BCONV_INLINE Findings find(const Lines& lines, Index length) const {
     Vec least[2] = {Vec{} + kInfinity, Vec{} + kInfinity};
     Pixels inexact = 0;
     if (length < kAtOnce) {
-      for (Index j = 0; j < length; ++j) inexact |= check<1>(lines.from(j), least) << j;
+      for (Index j = 0; j < length; ++j)
+        inexact |= check<G, Branches, 1>(lines.from(j), least) << j;
     } else {
       for (Index j = 0; j < length; j += kAtOnce) {
         const Index first = min(j, length - kAtOnce);
-        inexact |= check<kAtOnce>(lines.from(first), least) << first;
+        inexact |= check<G, Branches, kAtOnce>(lines.from(first), least) << first;
       }
     }
     return {inexact, any((least[0] < near_zero_) | (least[1] < near_zero_))};
@@ -97,20 +101,28 @@ class RowCheck {
   }
 
   // In ratios a and b of a value to noise / tolerance, which keeps all squares within range.
-  template <int Count>
+  template <class G, int Branches, int Count>
   BCONV_INLINE Pixels check(Lines lines, Vec (&least)[2]) const {
     Vec margins[Count] = {};
     for (Index v = 0; v < vectors; ++v) {
-      const Index first = v * kBranches, last = first + kBranches - 1;
+      const Index first = v * Branches, last = first + Branches - 1;
       const Line us = lines(first), vs = lines(last);
       unroll<Count>([&](int j) BCONV_INLINE_LAMBDA {
         const Vec a = us[j] * scales_[first] + offsets_[first], aa = a * a;
         Vec margin = aa, smaller = aa;
-        if constexpr (kGate == Gate::kRelu) margin = a < 0 ? 0 * a : aa - 1;
-        if constexpr (kGate == Gate::kProduct) {
-          const Vec b = vs[j] * scales_[last] + offsets_[last], bb = b * b;
+        Vec bb{};
+        if constexpr (Branches == 2) {
+          const Vec b = vs[j] * scales_[last] + offsets_[last];
+          bb = b * b;
           margin = aa * bb - (aa + bb);
           smaller = aa < bb ? aa : bb;
+        }
+        if constexpr (!std::is_same_v<G, NoGate>) {
+          const G gate(us[j] + u_biases_[v]);
+          const Vec signal = scales_[first] == 0 ? a : gate.value * scales_[first];
+          const Vec slope = gate.chain(Vec{} + 1), net = signal * signal - slope * slope;
+          // A closed gate must not hide an overflow.
+          margin = (Branches == 2 ? net * bb - signal * signal : net) + 0 * a;
         }
         least[j % 2] = least[j % 2] < smaller ? least[j % 2] : smaller;
         margins[j] += weights_[v] * margin;
@@ -122,7 +134,8 @@ class RowCheck {
 
   const float near_zero_;
   float needed_;
-  Vec scales_[kGroupPlanes], offsets_[kGroupPlanes], weights_[kGroupVectors];
+  Vec scales_[kGroupPlanes], offsets_[kGroupPlanes], weights_[kGroupVectors],
+      u_biases_[kGroupVectors];
 };
 
 }  // namespace bconv::BCONV_ISA

@@ -1,8 +1,8 @@
 // Computes again, by the convolution's definition, the pixels that a RowCheck doubts.
 //
 // Blank source pixels are skipped, so a blank window costs little and gives exactly zero. A value
-// that is only near zero is left as it is once a term shows that it need not be zero, unless its
-// sign decides a ReLU. Filters are packed a plane of sources at a time, when first needed.
+// that is only near zero is left as it is once a term shows that it need not be zero, unless it
+// goes through a gate. Filters are packed a plane of sources at a time, when first needed.
 #pragma once
 
 #include "arena.h"
@@ -34,13 +34,13 @@ class RowRepair {
   }
 
   // `lines` is row `row` of the tile, from vector `first_vector` on, before any bias.
-  template <Gate kGate, class From>
-  BCONV_INLINE void operator()(const RowCheck<kGate>& check, const From& from, Index first_vector,
-                               Index row, const Lines& lines) {
-    const auto found = check(lines, from.columns.results());
+  template <class G, int Branches, class From>
+  BCONV_INLINE void mend(const RowCheck& check, const From& from, Index first_vector, Index row,
+                         const Lines& lines) {
+    const auto found = check.find<G, Branches>(lines, from.columns.results());
     if (!found.inexact && !found.any_near_zero) return;
     for (Index v = 0; v < check.vectors; ++v) {
-      repair(check, from, first_vector, v, row, lines, found.inexact);
+      repair<Branches>(check, from, first_vector, v, row, lines, found.inexact);
     }
   }
 
@@ -52,10 +52,9 @@ class RowRepair {
     for (; pixels; pixels &= pixels - 1) visit(Index(__builtin_ctzll(pixels)));
   }
 
-  template <Gate kGate, class From, int Branches = RowCheck<kGate>::kBranches>
-  __attribute__((noinline)) void repair(const RowCheck<kGate>& check, const From& from,
-                                        Index first_vector, Index v, Index row, const Lines& lines,
-                                        Pixels inexact) {
+  template <int Branches, class From>
+  __attribute__((noinline)) void repair(const RowCheck& check, const From& from, Index first_vector,
+                                        Index v, Index row, const Lines& lines, Pixels inexact) {
     const auto unproven = [&](Index j, const Vec* sums) {
       IntVec lanes{};
       for (Index plane = v * Branches; plane < (v + 1) * Branches; ++plane) {
@@ -71,7 +70,7 @@ class RowRepair {
       pending |= Pixels{1} << j;
       needed |= windows[j] = from.columns.sources(j);
     }
-    if (kGate == Gate::kRelu) inexact = pending;
+    if (check.gated) inexact = pending;
 
     for (Index plane = 0; plane < from.planes.count && pending && needed; ++plane) {
       for (Index tap_row = 0; tap_row < from.rows.taps && pending; ++tap_row) {

@@ -193,7 +193,7 @@ class StemForwardPass : StemPass {
       transform.inverse_column(0, column, products, 1);
     }
     const Vec offset = bias(id.vector);
-    const RowCheck<Gate::kNone> check(1, &noise, &offset, kOutputTolerance);
+    const RowCheck check(Gate::kNone, 1, 1, &noise, &offset, kOutputTolerance);
     const Sources sources{tiling_.rows.reach(tile.rows), tiling_.columns.reach(tile.columns),
                           Planes{kFrameChannels, 1},
                           [&](Index, Index row, Index first, Index length, Vec* to) {
@@ -203,7 +203,7 @@ class StemForwardPass : StemPass {
                             return std::pair(with_outputs_along_lanes(args_.weight), colour);
                           }};
     transform.inverse_rows(1, {0, tile.rows.outputs}, [&](Index i, const Lines& lines) {
-      repair(check, sources, id.vector, i, lines);
+      repair.mend<NoGate, 1>(check, sources, id.vector, i, lines);
       Vec* to = map_row(tile, i);
       const Line line = lines(0);
       for (Index j = 0, length = tile.columns.outputs; j < length; ++j) to[j] = line[j];

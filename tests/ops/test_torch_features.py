@@ -1,5 +1,7 @@
 """Every operator under torch's transforms, against the same transform of plain float64 code."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 from bconv import BConv2D, bconv2d
 from bconv.ops import bilinear_linear, conv_pool_stem, max_pool2d, relu_conv2d
-from tests.oracle import assert_close, channels_last, conv_relu, two_convs, two_linears
+from tests.oracle import (
+    assert_close,
+    assert_matches,
+    channels_last,
+    conv_relu,
+    two_convs,
+    two_linears,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("cpu_kernels"),
@@ -25,6 +34,11 @@ OPERATIONS = {
         lambda *t: bconv2d(*t, **SAME),
         lambda *t: two_convs(*t, **SAME),
         [(2, 2, 4, 3), (2, 2, 3, 3), (2, 2, 3, 3), (2,), (2,)],
+    ),
+    "swiglu": (
+        lambda *t: bconv2d(*t, gate="silu"),
+        lambda *t: two_convs(*t, gate="silu"),
+        [(2, 2, 4, 3), (2, 2, 3, 3), (2, 2, 3, 3)],
     ),
     "relu": (relu_conv2d, conv_relu, [(2, 2, 4, 4), (3, 2, 3, 3), (3,)]),
     "linear": (bilinear_linear, two_linears, [(3, 4), (2, 4), (2, 4), (2,), (2,)]),
@@ -116,28 +130,46 @@ def operator_calls(dtype):
         return torch.randn(shape, dtype=dtype, requires_grad=True)
 
     ops, same = torch.ops.bconv, ([1, 1], [1, 1], [1, 1], 1, True)
+    conv, linear = ops.gated_conv2d.gate, ops.bilinear_linear.gate
     x, u, v = leaf(2, 2, 4, 5), leaf(2, 2, 3, 3), leaf(2, 2, 3, 3)
     return [
-        (ops.gated_conv2d, (x, u, v, leaf(2), None, *same)),
-        (ops.gated_conv2d, (x, u, None, leaf(2), None, [2, 1], [0, 1], [1, 2], 1, False)),
-        (ops.bilinear_linear, (leaf(3, 4), leaf(2, 4), leaf(2, 4), leaf(2), leaf(2))),
+        (conv, (x, u, v, leaf(2), None, *same, "none")),
+        (conv, (x, u, v, None, None, *same, "silu")),
+        (conv, (x, u, None, leaf(2), None, *same, "none")),
+        (conv, (x, u, None, leaf(2), None, [2, 1], [0, 1], [1, 2], 1, False, "relu")),
+        (linear, (leaf(3, 4), leaf(2, 4), leaf(2, 4), leaf(2), leaf(2), "gelu")),
         (ops.max_pool2d, (x, 3, 2, 1)),
         (ops.conv_pool_stem, (FRAMES, leaf(2, 3, 3, 3), leaf(2), 3, 2, 1)),
     ]
 
 
 @pytest.mark.parametrize("keep", [False, True])
-@pytest.mark.parametrize("number", range(5))
+@pytest.mark.parametrize("number", range(7))
 def test_opcheck(number, keep):
     op, arguments = operator_calls(torch.float32)[number]
     assert set(torch.library.opcheck(op, (*arguments, keep)).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("number", range(5))
+@pytest.mark.parametrize("number", range(7))
 def test_gradcheck(number):
     op, arguments = operator_calls(torch.float64)[number]
     assert torch.autograd.gradcheck(lambda *a: op(*a, True)[0], arguments)
     assert torch.autograd.gradgradcheck(lambda *a: op(*a, True)[0], arguments)
+
+
+def test_the_operators_in_programs_exported_without_gates():
+    x, u, v = torch.randn(3, 2, 2, 3, 3)
+    ops, rest = torch.ops.bconv, (None, None, [1, 1], [1, 1], [1, 1], 1, True, False)
+    assert_matches(
+        lambda *t: ops.gated_conv2d.default(*t, *rest)[0], partial(two_convs, **SAME), [x, u, v]
+    )
+    assert_matches(
+        lambda *t: ops.gated_conv2d.default(*t, None, *rest)[0], partial(conv_relu, **SAME), [x, u]
+    )
+    rows = [each.flatten(1) for each in (x, u, v)]
+    assert_matches(
+        lambda *t: ops.bilinear_linear.default(*t, None, None, False)[0], two_linears, rows
+    )
 
 
 def test_inductor_keeps_values_and_strides():

@@ -13,6 +13,7 @@ from bconv.ops.cpu.shapes import LARGEST_TILE, AxisShape, ConvShape, Schedule, T
 from bconv.ops.plain import is_one_product
 from bconv.ops.reference.call import Plan, is_channels_last
 from bconv.ops.reference.conv import ConvCall
+from bconv.ops.reference.gate import GATES
 
 # How much faster PyTorch is in bfloat16 than in float32. The kernels compute in float32.
 _BFLOAT16_SPEEDUP = 8 if _cpu.HAS_MATRIX_UNIT else 1.6 if _cpu.HAS_BFLOAT16_DOT else 0.7
@@ -58,7 +59,7 @@ def tasks_of(call: ConvCall, training: bool) -> tuple[Task, ...]:
 
 def forward_pass(call: ConvCall, schedule: Schedule) -> Callable[..., None]:
     launch, residual = _bind(_cpu.conv_forward, call, schedule), call.residual
-    scattered = _are_scattered(call, schedule)
+    scattered, saves = _are_scattered(call, schedule), call.saved_bytes() > 0
 
     def forward(tensors: Any, out: Tensor, saved: Tensor | None) -> None:
         x, u, v, a, b = tensors
@@ -68,7 +69,7 @@ def forward_pass(call: ConvCall, schedule: Schedule) -> Callable[..., None]:
             a if a is None else a.float().contiguous(),
             b if b is None else b.float().contiguous(),
         )
-        launch(x, u, v, a, b, x if residual else None, out, saved)
+        launch(x, u, v, a, b, x if residual else None, out, saved if saves else None)
 
     return forward
 
@@ -79,7 +80,7 @@ def backward_pass(call: ConvCall, schedule: Schedule) -> Callable[..., None]:
     # Tiles overlap unless the filter is a point, and strided ones may leave some inputs out.
     apart = schedule.tiles == (1, 1) or call.weight_u.shape[2:] == (1, 1)
     accumulates = max(call.stride) > 1 or not apart
-    in_place = call.x.dtype == torch.float32 and not scattered
+    in_place, saves = call.x.dtype == torch.float32 and not scattered, call.saved_bytes() > 0
 
     def backward(tensors: Any, grad: Tensor, saved: Tensor, outs: Any) -> None:
         (x, u, v, _, _), (grad_x, *sums), addend = tensors, outs, grad if residual else None
@@ -93,7 +94,7 @@ def backward_pass(call: ConvCall, schedule: Schedule) -> Callable[..., None]:
             if missing < 2 and not (in_place and missing == 2 - branches):
                 for j in range(i, i + branches):
                     sums[j] = torch.empty_like(like, dtype=torch.float32)
-        launch(x, u, v, grad, saved, addend, grad_x, *sums)
+        launch(x, u, v, grad, saved if saves else None, addend, grad_x, *sums)
         for out, total in zip(outs[1:], sums, strict=True):
             if out is not None and out is not total:
                 out.copy_(total)
@@ -103,7 +104,13 @@ def backward_pass(call: ConvCall, schedule: Schedule) -> Callable[..., None]:
 
 def _bind(kernel: Callable[..., None], call: ConvCall, schedule: Schedule) -> Callable[..., None]:
     sharing = (schedule.block, schedule.teams, schedule.banded, *schedule.chunk)
-    numbers = (schedule.direct, call.groups, *sharing, schedule.reuses_filters)
+    numbers = (
+        schedule.direct,
+        call.groups,
+        *sharing,
+        schedule.reuses_filters,
+        [*GATES].index(call.gate),
+    )
     tiling = schedule.rows, schedule.columns, tuple(map(int, numbers))
     return native.bind(kernel, *tiling, isa=_instruction_set(call))
 

@@ -8,14 +8,14 @@ from torch import Tensor
 from bconv import _cpu
 from bconv.ops.cpu import native
 from bconv.ops.reference.call import Plan
-from bconv.ops.reference.gate import gate_gradients
+from bconv.ops.reference.gate import GATES, gate_gradients
 from bconv.ops.reference.linear import LinearCall, MatmulCall, as_rows
 
 
 def prepare(call: LinearCall, training: bool, forced: bool) -> Plan | None:
     if not (call.is_matrix() and _serves(call.x, len(call.weight_u), forced)):
         return None
-    matmul = native.bind(_cpu.matmul)
+    matmul, gate = native.bind(_cpu.matmul), call.gate
 
     def forward(tensors: Any, out: Tensor, saved: Tensor | None) -> None:
         x, out = as_rows(tensors[0]), as_rows(out)
@@ -23,11 +23,12 @@ def prepare(call: LinearCall, training: bool, forced: bool) -> Plan | None:
         branches = both.chunk(2, 1)
         for branch, weight, bias in zip(branches, tensors[1:3], tensors[3:], strict=True):
             matmul(x, weight.T, None if bias is None else bias.expand_as(branch), branch)
-        torch.mul(*branches, out=out)
+        torch.mul(GATES[gate][0](branches[0]), branches[1], out=out)
 
     def backward(tensors: Any, grad: Tensor, saved: Tensor, outs: Any) -> None:
         x, grad_x = as_rows(tensors[0]), None if outs[0] is None else as_rows(outs[0])
-        for i, branch_grad in enumerate(gate_gradients(as_rows(grad), as_rows(saved).chunk(2, 1))):
+        branch_grads = gate_gradients(gate, as_rows(grad), as_rows(saved).chunk(2, 1))
+        for i, branch_grad in enumerate(branch_grads):
             if grad_x is not None:
                 matmul(branch_grad, tensors[1 + i], grad_x if i else None, grad_x)
             if outs[1 + i] is not None:

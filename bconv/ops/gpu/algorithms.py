@@ -15,6 +15,7 @@ from bconv.ops.gpu import frozen
 from bconv.ops.gpu.work import TRITON, Work, work_of
 from bconv.ops.reference.call import Plan, Tensors, split
 from bconv.ops.reference.conv import ConvCall
+from bconv.ops.reference.gate import NONE
 from bconv.ops.reference.linear import LinearCall, as_rows
 from bconv.ops.reference.pool import PoolCall
 from bconv.ops.reference.stem import StemCall
@@ -25,7 +26,9 @@ Launchers = tuple[Callable[..., None], Callable[..., None]]
 
 @work_of.register
 def _conv(call: ConvCall, needs: Sequence[bool]) -> Work:
-    found = kernels.conv_candidates(kernels.conv_problem(call.x, call.weights(), *call[5:]))
+    found = kernels.conv_candidates(kernels.conv_problem(call.x, call.weights(), *call[5:10]))
+    if call.gate != (NONE if call.weight_v is not None else "relu"):
+        found = []
     launchers = {each.name: _gated(each, len(call.weights()), lambda t: t) for each in found}
     return _replayed("conv", call, needs, launchers, tf32=uses_tf32(call.x))
 
@@ -33,7 +36,11 @@ def _conv(call: ConvCall, needs: Sequence[bool]) -> Work:
 @work_of.register
 def _linear(call: LinearCall, needs: Sequence[bool]) -> Work:
     found = kernels.linear_candidates(kernels.linear_problem(as_rows(call.x), call.weights()))
-    launchers = {each.name: _gated(each, 2, as_rows) for each in found if call.is_matrix()}
+    launchers = {
+        each.name: _gated(each, 2, as_rows)
+        for each in found
+        if call.is_matrix() and call.gate == NONE
+    }
     return _replayed("linear", call, needs, launchers, tf32=uses_tf32(call.x, matmul=True))
 
 

@@ -1,4 +1,4 @@
-"""Gated convolutions: (x∗U + a)⊙(x∗V + b), and ReLU(x∗U + a), each with an optional residual."""
+"""Gated convolutions: gate(x∗U + a)⊙(x∗V + b) or gate(x∗U + a), with an optional residual."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from bconv.ops.reference.call import (
     is_channels_last,
     rebuilder,
 )
-from bconv.ops.reference.gate import gate, gate_gradients
+from bconv.ops.reference.gate import NONE, gate_gradients, gate_name, gated
 
 IntPair = int | Sequence[int]
 
@@ -35,6 +35,7 @@ class ConvCall(NamedTuple):
     dilation: Sequence[int]
     groups: int
     residual: bool
+    gate: str = NONE
 
     def weights(self) -> list[Tensor]:
         return [self.weight_u] if self.weight_v is None else [self.weight_u, self.weight_v]
@@ -58,7 +59,8 @@ class ConvCall(NamedTuple):
         check_filters(weight)
         stride, dilation = pair("stride", self.stride, 1), pair("dilation", self.dilation, 1)
         padding, _ = padding_amounts(self.padding, weight.shape[2:], stride, dilation)
-        call = ConvCall(*self[:5], stride, padding, dilation, self.groups, bool(self.residual))
+        options = (self.groups, bool(self.residual), gate_name(self.gate))
+        call = ConvCall(*self[:5], stride, padding, dilation, *options)
         if not isinstance(self.groups, (int, Integral)):
             raise TypeError(f"groups must be an int; got {self.groups!r}")
         check_branches(*self[:5])
@@ -121,19 +123,21 @@ class ConvCall(NamedTuple):
         ]
 
     def _epilogue(self, branches: Sequence[Tensor]) -> Tensor:
-        return gate(branches) + self.x if self.residual else gate(branches)
+        y = gated(self.gate, branches)
+        return y + self.x if self.residual else y
 
     def reference(self) -> Tensor:
         return self._epilogue(self.branches())
 
     def output_and_saved(self) -> tuple[Tensor, Tensor]:
-        return self._epilogue(branches := self.branches()), torch.cat(branches, 1)
+        branches = self.branches()
+        return self._epilogue(branches), torch.cat(branches, 1)[:, : self.saved_shape()[1]]
 
     def gradients(self, grad: Tensor, saved: Tensor, needs: Sequence[bool]) -> Tensors:
         if self._is_unsafe():
             return self._channels_first().gradients(grad, saved, needs)
         branch_grads, geometry = (
-            gate_gradients(grad, saved.chunk(len(self.weights()), 1)),
+            gate_gradients(self.gate, grad, saved.chunk(len(self.weights()), 1)),
             self[5:9],
         )
         results: list[Tensor | None] = [grad if self.residual else None, *[None] * 4]
@@ -151,12 +155,17 @@ class ConvCall(NamedTuple):
         channels_last = is_channels_last(self.x) or is_channels_last(self.weight_u)
         return empty_images(self.x, self.output_shape(), channels_last)
 
-    def empty_saved(self) -> Tensor:
+    def saved_shape(self) -> tuple[int, int, int, int]:
+        """A plain convolution's gradients do not depend on its output."""
         count, channels, height, width = self.output_shape()
-        return empty_images(self.x, (count, len(self.weights()) * channels, height, width), True)
+        branches = 2 if self.weight_v is not None else int(self.gate != NONE)
+        return count, branches * channels, height, width
+
+    def empty_saved(self) -> Tensor:
+        return empty_images(self.x, self.saved_shape(), True)
 
     def saved_bytes(self) -> int:
-        return math.prod(self.output_shape()) * len(self.weights()) * self.x.element_size()
+        return math.prod(self.saved_shape()) * self.x.element_size()
 
 
 def padding_amounts(

@@ -1,4 +1,4 @@
-"""The bilinear dense layer: (x·Uᵀ + a)⊙(x·Vᵀ + b)."""
+"""The gated dense layer: gate(x·Uᵀ + a)⊙(x·Vᵀ + b)."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bconv.ops.checks import check_branches, check_dimensions
 from bconv.ops.reference.call import Tensors
-from bconv.ops.reference.gate import gate, gate_gradients
+from bconv.ops.reference.gate import NONE, gate_gradients, gate_name, gated
 
 
 class LinearCall(NamedTuple):
@@ -21,6 +21,7 @@ class LinearCall(NamedTuple):
     weight_v: Tensor
     bias_u: Tensor | None
     bias_v: Tensor | None
+    gate: str = NONE
 
     def weights(self) -> list[Tensor]:
         return [self.weight_u, self.weight_v]
@@ -32,13 +33,13 @@ class LinearCall(NamedTuple):
             raise ValueError(f"x must have shape [..., in_features]; got {list(x.shape)}")
         check_dimensions("weight_u", weight, "[out_features, in_features]", 2)
         check_dimensions("weight_v", self.weight_v, "")
-        check_branches(*self)
+        check_branches(*self[:5])
         if x.size(-1) != weight.shape[1]:
             raise ValueError(
                 f"x has {x.size(-1)} features in its last dimension, but weights of shape "
                 f"{list(weight.shape)} take {weight.shape[1]}"
             )
-        return self
+        return LinearCall(*self[:5], gate_name(self.gate))
 
     def is_matrix(self) -> bool:
         """Whether x's rows can be viewed as one."""
@@ -54,14 +55,14 @@ class LinearCall(NamedTuple):
         ]
 
     def reference(self) -> Tensor:
-        return gate(self.branches())
+        return gated(self.gate, self.branches())
 
     def output_and_saved(self) -> tuple[Tensor, Tensor]:
         branches = self.branches()
-        return gate(branches), torch.cat(branches, -1)
+        return gated(self.gate, branches), torch.cat(branches, -1)
 
     def gradients(self, grad: Tensor, saved: Tensor, needs: Sequence[bool]) -> Tensors:
-        grad_u, grad_v = gate_gradients(grad, saved.tensor_split(2, -1))
+        grad_u, grad_v = gate_gradients(self.gate, grad, saved.tensor_split(2, -1))
         rows_u, rows_v, x = map(as_rows, (grad_u, grad_v, self.x))
         return [
             grad_u @ self.weight_u + grad_v @ self.weight_v if needs[0] else None,

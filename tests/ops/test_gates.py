@@ -1,0 +1,81 @@
+"""Every gate, on two branches and on one, on every backend."""
+
+import pytest
+import torch
+
+from bconv import BConv2D, FCBilinear, b_sym, bconv2d, decompose
+from bconv.ops import bilinear_linear, conv2d
+from tests.oracle import (
+    GATES,
+    assert_accurate_by_region,
+    assert_close,
+    assert_matches,
+    both,
+    one_conv,
+    two_convs,
+    two_linears,
+)
+
+EVERY_GATE = pytest.mark.parametrize("gate", GATES)
+FUNCTIONS = {1: (conv2d, one_conv), 2: (bconv2d, two_convs)}
+
+
+@EVERY_GATE
+@pytest.mark.parametrize("branches", [1, 2])
+@pytest.mark.parametrize("taps", [1, 5])
+def test_convolutions(backend, gate, branches, taps):
+    x, weights = torch.randn(2, 5, 6, 11), torch.randn(branches, 5, 5, taps, taps) / taps
+    tensors = [x, *weights, *torch.randn(branches, 5)]
+    assert_matches(*FUNCTIONS[branches], tensors, padding="same", residual=True, gate=gate)
+
+
+@EVERY_GATE
+def test_dense_layers(backend, gate):
+    tensors = [torch.randn(2, 3, 9), *torch.randn(2, 7, 9), *torch.randn(2, 7)]
+    assert_matches(bilinear_linear, two_linears, tensors, gate=gate)
+
+
+@EVERY_GATE
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")  # in Triton's interpreter
+def test_each_value_in_either_tail(backend, gate):
+    far = torch.tensor([20, 80, 200, 1e10, 1e30])
+    u = torch.cat([torch.linspace(-5, 5, 181), far, -far, torch.tensor([torch.nan])])
+    tensors = [u.view(1, 1, 12, 16), torch.ones(1, 1, 1, 1)]
+    pairs = both(conv2d, one_conv, tensors, torch.ones(1, 1, 12, 16), gate=gate)
+    for actual, expected in pairs[:2]:
+        torch.testing.assert_close(actual.double(), expected, rtol=2e-6, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.large
+@EVERY_GATE
+@pytest.mark.parametrize("branches", [1, 2])
+@pytest.mark.parametrize("spike", [1e2, 1e4, 1e8])
+def test_every_region_beside_a_spike_and_a_blank(backend, gate, branches, spike):
+    x, weights = torch.randn(2, 12, 24, 24), torch.randn(branches, 12, 12, 7, 7) / 24
+    x[0, 0, 2, 2], x[:, :, 15:] = spike, 0
+    assert_accurate_by_region(*FUNCTIONS[branches], [x, *weights], padding=3, gate=gate)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 5, 5), (8, 4, 40, 40)], ids=["plain", "stacked"])
+def test_the_layers(shape):
+    x = torch.randn(shape, dtype=torch.float64)
+    conv, dense = BConv2D(4, 4, 3, gate="gelu"), FCBilinear(shape[3], 3, gate="sigmoid")
+    for layer, plain in ((conv.double(), two_convs), (dense.double(), two_linears)):
+        assert_close(layer(x), plain(x, *layer.parameters(), gate=layer.gate), 1e-12)
+        assert f"gate='{layer.gate}'" in repr(layer)
+    assert_close(dense(x, x), dense(x), 1e-12)
+
+
+@pytest.mark.parametrize("gate", ["tanh", torch.nn.SiLU(), ["silu"]], ids=str)
+def test_an_unknown_gate_is_refused(gate):
+    x = torch.ones(1, 1, 1, 1)
+    for call in (lambda: BConv2D(1, 1, 1, gate=gate), lambda: bconv2d(x, x, x, gate=gate)):
+        with pytest.raises(ValueError, match="gate must be None, 'relu', 'sigmoid', 'silu'"):
+            call()
+
+
+@pytest.mark.parametrize("read", [decompose, b_sym])
+def test_a_gated_layer_has_no_spectrum(read):
+    for layer in (BConv2D(2, 2, 3, gate="silu"), FCBilinear(2, 2, gate="relu")):
+        with pytest.raises(ValueError, match=f"gate='{layer.gate}'.*not a quadratic form"):
+            read(layer)
