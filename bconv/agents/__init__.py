@@ -1,7 +1,7 @@
 """The agents and their checkpoints."""
 
 from bconv.agents.checkpoint import Checkpoint, Stage, export, load, save
-from bconv.agents.impala import Bimpala, Impala, ReluImpala, make_agent
+from bconv.agents.impala import Bimpala, Impala, ReluImpala, SwigluImpala, make_agent
 from bconv.agents.weights import published_state_dict
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Impala",
     "ReluImpala",
     "Stage",
+    "SwigluImpala",
     "export",
     "load",
     "make_agent",

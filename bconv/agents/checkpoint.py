@@ -13,7 +13,12 @@ import torch
 from torch import Tensor
 
 from bconv.agents.impala import Impala
-from bconv.agents.weights import agent_from, agent_from_published, published_state_dict
+from bconv.agents.weights import (
+    agent_from,
+    agent_from_published,
+    check_loadable,
+    published_state_dict,
+)
 from bconv.envs.games import Levels, installed_engine
 from bconv.storage import FileFormat, FilePath, write_atomically
 
@@ -43,6 +48,7 @@ class Checkpoint:
 
     def save(self, path: FilePath) -> None:
         """A failed save leaves an older file whole."""
+        check_loadable(self.agent)
         FORMAT.save(path, self.agent.state_dict(), self.notes())
 
     @property
@@ -121,25 +127,15 @@ def load(path: FilePath) -> Impala:
 
 
 def save(agent: Impala, path: FilePath) -> None:
-    _check_loadable(agent)
     Checkpoint(agent).save(path)
 
 
 def export(agent: Impala, path: FilePath) -> None:
     """Writes a `state_dict` under the published keys, as `torch.save` does."""
-    _check_loadable(agent)
+    check_loadable(agent)
     buffer = io.BytesIO()
     torch.save(published_state_dict(agent), buffer)
     write_atomically(path, buffer.getvalue())
-
-
-def _check_loadable(agent: Impala) -> None:
-    try:
-        agent_from(agent.state_dict())
-    except ValueError as error:
-        raise ValueError(
-            f"the agent is none of bconv's architectures, so it would not load again: {error}"
-        ) from error
 
 
 def _is_torch_file(file: Path) -> bool:

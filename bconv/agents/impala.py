@@ -1,7 +1,8 @@
-"""The IMPALA network: Bimpala with bilinear layers, and its baseline with ReLUs."""
+"""The IMPALA network: Bimpala with bilinear layers, and its baselines with ReLUs or SwiGLUs."""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
 from bconv.limits import check_size
@@ -15,6 +16,7 @@ BLOCKS = 2
 LARGEST_KERNEL = 15
 # Even with the other sizes at 1, training would then need over 100 GiB.
 MOST_WIDTH, MOST_HIDDEN = 2**16, 2**26
+SWIGLU_KEY = "is_swiglu"
 
 
 class Impala(nn.Module):
@@ -77,6 +79,29 @@ class Bimpala(Impala):
         self.architecture = "bimpala-bias" if bias else "bimpala"
 
 
+class SwigluImpala(Impala):
+    """Bimpala with gates: blocks x + silu(conv_u(x))·conv_v(x), and such a dense layer.
+
+    Its weights have Bimpala's names and shapes, so its `state_dict` has one more key, `is_swiglu`.
+    No reader of a checkpoint can then take it for a Bimpala.
+
+        logits, values = SwigluImpala()(frames)  # uint8 [N, 64, 64, 3] to [N, 15] and [N]
+    """
+
+    architecture = "swiglu"
+
+    def __init__(self, kernel_size: int = 7, width: int = 32, hidden: int = 256) -> None:
+        def block() -> nn.Module:
+            padding = kernel_size // 2
+            return BConv2D(width, width, kernel_size, padding=padding, residual=True, gate="silu")
+
+        def dense(inputs: int) -> nn.Module:
+            return FCBilinear(inputs, hidden, gate="silu")
+
+        super().__init__(kernel_size, width, hidden, block, dense)
+        self.register_buffer(SWIGLU_KEY, torch.ones(()))
+
+
 class ReluImpala(Impala):
     """Blocks x + ReLU(conv(x)), and a dense layer with a ReLU."""
 
@@ -98,6 +123,7 @@ ARCHITECTURES: dict[str, Callable[[int, int, int], Impala]] = {
     "bimpala": Bimpala,
     "bimpala-bias": lambda *sizes: Bimpala(*sizes, bias=True),
     "relu": ReluImpala,
+    "swiglu": SwigluImpala,
 }
 
 

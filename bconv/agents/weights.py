@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from bconv.agents.impala import Impala, make_agent
+from bconv.agents.impala import SWIGLU_KEY, Impala, make_agent
+from bconv.nn.bilinear import BilinearLayer
 
 
 def agent_from(weights: Mapping[str, Tensor]) -> Impala:
@@ -21,6 +22,20 @@ def agent_from_published(weights: Mapping[str, Tensor]) -> Impala:
     ours = {_published_key(key): key for key in agent.state_dict()}
     _check_keys(set(ours), set(weights))
     return _filled(agent, {ours[key]: tensor for key, tensor in weights.items()})
+
+
+def check_loadable(agent: Impala) -> None:
+    """Refuses an agent that its weights alone would not bring back."""
+    try:
+        layers = dict(agent.named_modules())
+        for name, loaded in agent_from(agent.state_dict()).named_modules():
+            gate = getattr(layers.get(name), "gate", None)
+            if isinstance(loaded, BilinearLayer) and gate != loaded.gate:
+                raise ValueError(f"{name} has gate={gate!r}, but would get {loaded.gate!r}")
+    except ValueError as error:
+        raise ValueError(
+            f"the agent is none of bconv's architectures, so it would not load again: {error}"
+        ) from error
 
 
 def published_state_dict(agent: Impala) -> dict[str, Tensor]:
@@ -45,6 +60,8 @@ def _empty_agent(weights: Mapping[str, Tensor], bilinear: bool, bias: bool) -> I
             raise ValueError(f"there is no {key} with {dimensions} dimensions")
     width, _, kernel_size, _ = weights["conv.weight"].shape
     architecture = "relu" if not bilinear else "bimpala-bias" if bias else "bimpala"
+    if SWIGLU_KEY in weights:
+        architecture = "swiglu"
     with torch.device("meta"):
         return make_agent(architecture, kernel_size, width, weights["logits_fc.weight"].shape[1])
 

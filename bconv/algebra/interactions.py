@@ -20,8 +20,10 @@ def from_logits(model: Mlp, task: Task) -> Tensor:
 def from_weights(model: Mlp, task: Task) -> Tensor:
     """For one bilinear layer, without running it."""
     layer = model.layers[0]
-    if len(model.layers) > 1 or not isinstance(layer, FCBilinear):
-        raise ValueError("only a model of one bilinear layer can be read so; use from_logits")
+    if len(model.layers) > 1 or not isinstance(layer, FCBilinear) or layer.gate:
+        raise ValueError(
+            "only a model of one bilinear layer, with no gate, can be read so; use from_logits"
+        )
     # layer(x, y) is a one-input layer on [x; y], and each class's form is that one's corner.
     size = layer.in_features
     joined = FCBilinear(2 * size, layer.out_features, device="meta")

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bconv.algebra.plan import LIMITS
 from bconv.algebra.tasks import Task
 from bconv.limits import check_size
 from bconv.nn import FCBilinear
+from bconv.ops.reference.gate import gated
+
+# Each kind's gate and its number of branches.
+_GATES = {"swiglu": ("silu", 2), "relu": ("relu", 1)}
 
 
 class Joined(nn.Module):
@@ -17,15 +20,12 @@ class Joined(nn.Module):
 
     def __init__(self, kind: str, inputs: int, hidden: int) -> None:
         super().__init__()
-        self.gated = kind == "swiglu"
-        self.linear = nn.Linear(inputs, hidden * (1 + self.gated), bias=False)
+        self.gate, self.branches = _GATES[kind]
+        self.linear = nn.Linear(inputs, hidden * self.branches, bias=False)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         y = self.linear(torch.cat(inputs, -1))
-        if not self.gated:
-            return y.relu()
-        gate, value = y.chunk(2, -1)
-        return F.silu(gate) * value
+        return gated(self.gate, y.chunk(2, -1) if self.branches == 2 else [y])
 
 
 class Mlp(nn.Module):

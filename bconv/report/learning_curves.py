@@ -19,7 +19,7 @@ TITLES = {
     "entropy": "entropy (nats)",
     "unexplained_variance": "unexplained variance",
 }
-COLOURS = {"bimpala": "#2b6cb0", "bimpala-bias": "#2f855a", "relu": "#dd6b20"}
+COLOURS = {"bimpala": "#2b6cb0", "bimpala-bias": "#2f855a", "relu": "#dd6b20", "swiglu": "#805ad5"}
 # Before the first rewards, the returns have next to no variance and the ratio is huge.
 _HIGHEST_VARIANCE = 2.0
 # These games pay once, on success. Only FruitBot can take points away.

@@ -1,6 +1,7 @@
 """An agent's layers by name, and the chain that they form."""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -28,15 +29,21 @@ def layer_named(agent: nn.Module, name: str) -> nn.Module:
 
 
 def bilinear_convolutions(agent: nn.Module) -> list[str]:
-    return [name for name, module in agent.named_modules() if isinstance(module, BConv2D)]
+    """Those without a gate."""
+    return _bilinear_names(agent, BConv2D)
 
 
 def bilinear_named(agent: nn.Module, name: str) -> Layer:
-    if isinstance(layer := layer_named(agent, name), Layer):
-        return layer
-    names = [n for n, module in agent.named_modules() if isinstance(module, BConv2D | FCBilinear)]
+    layer, names = layer_named(agent, name), _bilinear_names(agent, BConv2D, FCBilinear)
+    if name in names:
+        return cast(Layer, layer)
+    cause = f" has gate={layer.gate!r} and" if isinstance(layer, Layer) else ""
     advice = f"choose one of {', '.join(names)}" if names else "this agent has no such layer"
-    raise ValueError(f"{name} is not bilinear, so it has no eigenfilters; {advice}")
+    raise ValueError(f"{name}{cause} is not bilinear, so it has no eigenfilters; {advice}")
+
+
+def _bilinear_names(agent: nn.Module, *kinds: type[Layer]) -> list[str]:
+    return [n for n, layer in agent.named_modules() if isinstance(layer, kinds) and not layer.gate]
 
 
 def trunk(agent: Impala) -> list[str]:

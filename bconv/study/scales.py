@@ -7,6 +7,7 @@ the dense layer, have length 1. Skip paths and max-pools tie a channel's scale i
 stem's.
 """
 
+import copy
 from dataclasses import replace
 from typing import cast
 
@@ -29,10 +30,11 @@ def output_scales(agent: nn.Module, name: str) -> Tensor:
         return scales
     dense = agent.get_submodule(DENSE)
     if isinstance(dense, FCBilinear):
-        u, v = (
-            _lengths(rows * _row_scales(scales, dense)) for rows in map(_plain, branch_rows(dense))
-        )
-        return u * v
+        bare = copy.copy(dense)
+        bare.gate = None
+        u, v = (_lengths(_plain(rows) * _row_scales(scales, bare)) for rows in branch_rows(bare))
+        # Behind any other gate, scaling u would change the policy.
+        return u * v if dense.gate in (None, "relu") else v
     if isinstance(dense, nn.Linear):
         weights = _plain(dense.weight)
         return _lengths(weights * scales.repeat_interleave(weights.shape[1] // len(scales)))

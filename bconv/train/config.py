@@ -48,7 +48,7 @@ class TrainConfig:
     mode: str = _setting("easy", "the levels' difficulty", choices=MODES)
     levels: int = _setting(100_000, "how many levels to train on", most=LARGEST_SEED)
     first_level: int = _setting(0, "the first level's seed", 0, LARGEST_SEED - 1)
-    architecture: str = _setting("bimpala", "bimpala, bimpala-bias or relu")
+    architecture: str = _setting("bimpala", "bimpala, bimpala-bias, relu or swiglu")
     kernel_size: int = _setting(7, "the side of the filters and of the max-pools")
     width: int = _setting(32, "channels in each convolution")
     hidden: int = _setting(256, "outputs of the dense layer")

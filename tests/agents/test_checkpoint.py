@@ -33,7 +33,7 @@ def small():
 
 
 @pytest.mark.parametrize("write", [save, export])
-@pytest.mark.parametrize("architecture", ["bimpala", "bimpala-bias", "relu"])
+@pytest.mark.parametrize("architecture", ["bimpala", "bimpala-bias", "relu", "swiglu"])
 def test_round_trip_leaves_the_random_state_alone(tmp_path, write, architecture):
     agent = make_agent(architecture, 5, 4, 8).to(memory_format=torch.channels_last)
     write(agent, tmp_path / "file")
@@ -118,6 +118,16 @@ def test_what_would_not_load_is_not_saved(tmp_path):
     agent.hidden_fc = torch.nn.Identity()
     with pytest.raises(ValueError, match="would not load again"):
         save(agent, tmp_path / "file")
+
+
+@pytest.mark.parametrize("write", [save, export, lambda agent, path: Checkpoint(agent).save(path)])
+@pytest.mark.parametrize(("architecture", "gate"), [("bimpala", "silu"), ("swiglu", None)])
+def test_a_gate_that_would_be_lost_is_not_saved(tmp_path, write, architecture, gate):
+    agent = make_agent(architecture, 3, 4, 8)
+    agent.conv_seqs[1].res_block0.gate = gate
+    with pytest.raises(ValueError, match=f"conv_seqs.1.res_block0 has gate={gate!r}"):
+        write(agent, tmp_path / "file")
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

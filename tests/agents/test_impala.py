@@ -7,7 +7,7 @@ from bconv.agents import make_agent, published_state_dict
 from tests.oracle import assert_close
 
 
-def published_forward(weights, frames):
+def published_forward(weights, frames, gate):
     """The network as the paper gives it, in plain PyTorch, under the published keys."""
     size = weights["conv.weight"].shape[-1]
 
@@ -19,7 +19,7 @@ def published_forward(weights, frames):
 
     def gated(layer, x, first, second):
         bilinear = f"{second}.weight" in weights
-        return layer(x, first) * layer(x, second) if bilinear else layer(x, first).relu()
+        return gate(layer(x, first)) * layer(x, second) if bilinear else layer(x, first).relu()
 
     x = conv(frames.permute(0, 3, 1, 2).double() / 255, "conv")
     for stage in range(3):
@@ -33,8 +33,9 @@ def published_forward(weights, frames):
 def check_outputs_and_gradients(agent):
     frames = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
     published = published_state_dict(agent)
+    gate = F.silu if published.pop("is_swiglu", None) else torch.positive
     weights = {k: t.to(frames.device).double().requires_grad_() for k, t in published.items()}
-    outputs, expected = agent(frames), published_forward(weights, frames)
+    outputs, expected = agent(frames), published_forward(weights, frames, gate)
     assert [tuple(out.shape) for out in outputs] == [(2, 15), (2,)]
     assert_close(*(torch.column_stack(each) for each in (outputs, expected)))
 
@@ -49,7 +50,7 @@ def test_bimpala_on_every_backend(backend):
     check_outputs_and_gradients(Bimpala())
 
 
-@pytest.mark.parametrize("architecture", ["bimpala", "bimpala-bias", "relu"])
+@pytest.mark.parametrize("architecture", ["bimpala", "bimpala-bias", "relu", "swiglu"])
 @pytest.mark.parametrize(("kernel_size", "width"), [(7, 16), (5, 20), (3, 5), (1, 3), (15, 2)])
 def test_architectures(cpu_kernels, architecture, kernel_size, width):
     agent = make_agent(architecture, kernel_size, width, hidden=32)

@@ -25,6 +25,9 @@ def test_weights_and_logits_give_the_same_matrices(name):
     assert torch.linalg.matrix_rank(from_logits(model, task)).max() == (1 if task.is_cycle else 4)
     with pytest.raises(ValueError, match="use from_logits"):
         from_weights(Mlp(task, ["relu"]), task)
+    model.layers[0].gate = "silu"
+    with pytest.raises(ValueError, match="with no gate"):
+        from_weights(model, task)
 
 
 @pytest.mark.parametrize("kind", ["bilinear", "swiglu", "relu+bilinear"])

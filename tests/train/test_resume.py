@@ -38,8 +38,9 @@ def resumed(folder):
         {"game": "plunder", "architecture": "relu", "precision": "bf16"},
         {"method": "imitate", "schedule": "constant", "patience": 5},
         {"optimiser": "muon", "architecture": "bimpala-bias"},
+        {"architecture": "swiglu"},
     ],
-    ids=["maze", "plunder", "imitation", "muon"],
+    ids=["maze", "plunder", "imitation", "muon", "swiglu"],
 )
 def test_four_updates_equal_two_and_two(tmp_path, cpu_kernels, settings):
     settings = SHORT | settings

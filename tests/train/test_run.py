@@ -38,7 +38,7 @@ def test_seeds_and_folder(tmp_path):
     assert json.loads((tmp_path / "2/config.json").read_text())["settings"]["seed"] == 2
 
 
-@pytest.mark.parametrize("architecture", ["bimpala-bias", "relu"])
+@pytest.mark.parametrize("architecture", ["bimpala-bias", "relu", "swiglu"])
 def test_other_games_and_architectures(tmp_path, architecture):
     settings = {"game": "heist", "mode": "hard", "first_level": 5, "levels": 9, "steps": 1}
     train(tmp_path, **CPU | settings, architecture=architecture)
