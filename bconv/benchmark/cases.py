@@ -1,10 +1,10 @@
 """What is timed. Every implementation of a case gets the same weights and inputs."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,14 @@ from bconv.agents import Bimpala
 from bconv.benchmark.layer_shape import LayerShape
 from bconv.benchmark.plain import BCONV, BCONV_NCHW, PLAIN, Implementation, candidate
 from bconv.benchmark.reference import SAMPLES_PER_PART, Reference, Values, as_outputs
+from bconv.benchmark.results import GRAPH_SUFFIX
 from bconv.benchmark.setting import CPU, Setting
 from bconv.benchmark.switches import applied, environment, epsilon, narrowed, runs_triton
+from bconv.benchmark.ties import clear_of_the_kink
 from bconv.nn import BConv2D
 from bconv.ops.conv import ConvCall
 from bconv.spectra.memory import check_fits
+from bconv.train.device import Graphed
 
 
 class Job(NamedTuple):
@@ -40,13 +43,14 @@ class Case(Protocol):
 
 @dataclass(frozen=True)
 class ModelCase:
-    """A forward pass, and a backward pass if `backward`."""
+    """A forward pass, and a backward pass if `backward`. If `graphed`, as one CUDA graph."""
 
     description: str
     make: Callable[[], tuple[nn.Module, Tensor]]
     backward: bool = True
     implementations: Sequence[Implementation] = (BCONV, *PLAIN)
     setting: Setting = CPU
+    graphed: bool = False
 
     @functools.cached_property
     def _inputs(self) -> tuple[nn.Module, Tensor, list[Tensor]]:
@@ -57,6 +61,8 @@ class ModelCase:
             grads = [out.new_empty(len(x), *out.shape[1:]).normal_() for out in firsts]
         # An agent's values are nearly alike, so gradients of both signs could cancel by chance.
         grads = [grad.abs() if grad.dim() == 1 else grad for grad in grads]
+        if isinstance(model, BConv2D) and model.gate == "relu":
+            grads[0] *= clear_of_the_kink(model, x, epsilon(self.setting, x.dtype))
         x, *grads = (narrowed(tensor, self.setting) for tensor in (x, *grads))
         return model.to(self.setting.device), x, grads
 
@@ -76,14 +82,22 @@ class ModelCase:
 
     def job(self, implementation: Implementation) -> Job:
         run = self._prepared(implementation, self._inputs[0])
-        return Job(run, lambda: self._reference.check(implementation, run))
+
+        def check() -> dict[str, float]:
+            if self.graphed:
+                run()  # captures it, which a check of a masked model would not
+            return self._reference.check(implementation, run)
+
+        return Job(run, check, run.graphs.clear) if isinstance(run, Graphed) else Job(run, check)
 
     def _prepared(
         self, implementation: Implementation, original: nn.Module
     ) -> Callable[[], Values]:
         model = implementation.model(original)
         x, *grads = map(implementation.input, (self._inputs[1], *self._inputs[2]))
-        return applied(functools.partial(self._run, model, x, grads), self.setting, implementation)
+        run: Any = functools.partial(self._run, model, x, grads)
+        run = applied(run, self.setting, implementation)
+        return cast(Any, Graphed(run, x.device)) if self.graphed else run
 
     def _run(self, model: nn.Module, x: Tensor, grads: Sequence[Tensor]) -> Values:
         x = x.detach().requires_grad_(self.backward and x.is_floating_point())
@@ -97,6 +111,17 @@ class ModelCase:
         return outputs, torch.autograd.grad(outputs, inputs, grads)
 
 
+def with_graphs(cases: Mapping[str, Case]) -> dict[str, Case]:
+    """After each layer or network, the same under a CUDA graph. PPO makes its own graphs."""
+    both: dict[str, Case] = {}
+    for name, case in cases.items():
+        both[name] = case
+        if isinstance(case, ModelCase):
+            description = f"{case.description}, under a CUDA graph"
+            both[name + GRAPH_SUFFIX] = replace(case, description=description, graphed=True)
+    return both
+
+
 def bimpala(batch: int, *sizes: int) -> tuple[nn.Module, Tensor]:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -108,13 +133,14 @@ def layer_case(shape: LayerShape, setting: Setting = CPU) -> ModelCase:
 
     def make() -> tuple[nn.Module, Tensor]:
         sizes = (shape.in_channels, shape.out_channels, shape.kernel, shape.stride)
-        layer = BConv2D(*sizes, shape.padding, shape.dilation, shape.groups, dtype=dtype)
+        layer = BConv2D(
+            *sizes, shape.padding, shape.dilation, shape.groups, dtype=dtype, gate=shape.gate
+        )
         x = torch.randn(shape.batch, shape.in_channels, shape.height, shape.width, dtype=dtype)
         return layer, x
 
     ours = (BCONV, BCONV_NCHW, *map(candidate, candidate_names(shape, setting)))
-    # Stacked weights would pair the wrong groups.
-    plain = [each for each in PLAIN if shape.groups == 1 or not each.stacked]
+    plain = list(PLAIN)
     if not setting.on_gpu and _crashes_channels_last(shape, dtype):
         plain = [each for each in plain if not each.channels_last]
     return ModelCase(str(shape), make, shape.backward, (*ours, *plain), setting)

@@ -4,7 +4,9 @@ import functools
 
 from bconv.benchmark.cases import Case, ModelCase, bimpala, layer_case
 from bconv.benchmark.layer_shape import LayerShape
+from bconv.benchmark.named_layers import named_layers
 from bconv.benchmark.ppo_case import PPOCase
+from bconv.benchmark.setting import Setting
 from bconv.benchmark.spectra_cases import spectra_cases
 from bconv.train.config import TrainConfig
 
@@ -33,12 +35,13 @@ _AWKWARD = {
 }
 
 CASES: dict[str, Case] = {
-    **{f"conv{side}": layer_case(LayerShape(height=side, width=side)) for side in (32, 16, 8)},
-    **{
-        f"3x3-{channels}": layer_case(LayerShape(32, channels, channels, side, side, kernel=3))
-        for channels, side in ((32, 56), (64, 28), (128, 14))
-    },
+    **{name: layer_case(shape) for name, shape in named_layers(256, 32).items()},
     "bimpala": ModelCase("Bimpala, batch 256, forward + backward", functools.partial(bimpala, 256)),
+    "bimpala-bf16": ModelCase(
+        "Bimpala, bfloat16 autocast, batch 256, forward + backward",
+        functools.partial(bimpala, 256),
+        setting=Setting("cpu", "bfloat16"),
+    ),
     "inference64": _inference(64),
     "inference1": _inference(1),
     # A short rollout, with the default run's inference batch, epochs and samples per pass.

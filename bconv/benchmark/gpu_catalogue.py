@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from bconv.benchmark.cases import Case, ModelCase, bimpala, layer_case
 from bconv.benchmark.layer_shape import LayerShape
+from bconv.benchmark.named_layers import named_layers
 from bconv.benchmark.plain import BCONV, NAIVE, PLAIN, candidate
 from bconv.benchmark.ppo_case import PPOCase
 from bconv.benchmark.setting import Setting
@@ -14,13 +15,6 @@ from bconv.train.config import TrainConfig
 
 # A minibatch of PPO.
 BATCH = 2048
-LAYERS = {
-    **{f"conv{side}": LayerShape(BATCH, height=side, width=side) for side in (32, 16, 8)},
-    **{
-        f"3x3-{channels}": LayerShape(256, channels, channels, side, side, kernel=3)
-        for channels, side in ((32, 56), (64, 28), (128, 14))
-    },
-}
 FAMILIES = ("direct", "spectral", "stacked")
 # cuDNN wants channels-last, and compiling a whole network takes minutes for each variant.
 NETWORK_BASELINES = (NAIVE, *(each for each in PLAIN if each.channels_last and each.stacked))
@@ -46,7 +40,7 @@ def gpu_cases(setting: Setting) -> dict[str, Case]:
     models: dict[str, ModelCase | PPOCase] = {
         **{
             name: layer_case(_shrunk(shape) if tiny else shape, setting)
-            for name, shape in LAYERS.items()
+            for name, shape in named_layers(BATCH, 256).items()
         },
         "bimpala": network(BATCH, backward=True),
         "inference64": network(64, backward=False),
@@ -68,4 +62,5 @@ def gpu_cases(setting: Setting) -> dict[str, Case]:
 
 
 def _shrunk(shape: LayerShape) -> LayerShape:
-    return LayerShape(1, 2, 2, height=2, width=3, kernel=min(shape.kernel, 5))
+    sizes = (1, 2, 2, 2, 3, min(shape.kernel, 5), shape.stride)
+    return LayerShape(*sizes, groups=min(shape.groups, 2), gate=shape.gate)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from bconv.limits import check_size
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
+GATES = ("silu", "gelu", "sigmoid", "relu")
 # Multiplications in one branch's forward pass. Larger draws take PyTorch seconds per call.
 LARGEST_DRAW = 2e10
 MOST_DRAWS = 1000
@@ -34,6 +35,7 @@ class LayerShape:
     groups: int = 1
     dtype: str = "float32"
     backward: bool = True
+    gate: str | None = None
 
     def __post_init__(self) -> None:
         for name, most in _LARGEST.items():
@@ -54,7 +56,7 @@ class LayerShape:
     def __str__(self) -> str:
         unusual = [
             f"{name} {getattr(self, name)}"
-            for name in ("stride", "dilation", "groups", "dtype")
+            for name in ("stride", "dilation", "groups", "gate", "dtype")
             if getattr(self, name) != getattr(LayerShape, name)
         ]
         sizes = f"{self.in_channels}→{self.out_channels} on {self.height}×{self.width}"
@@ -65,7 +67,11 @@ class LayerShape:
 
 
 def draw_shapes(count: int, seed: int) -> list[LayerShape]:
-    """Odd kernels of 3–11; 8–128 channels, maps of 7–128 and batches of 1–256, log-uniformly."""
+    """Odd kernels of 3–11; 8–128 channels, maps of 7–128 and batches of 1–256, log-uniformly.
+
+    Each gate is as likely as none. A quarter have stride 2. A quarter are depthwise, and a quarter
+    have groups of 2–16 input channels.
+    """
     check_size("the number of random layers", count, MOST_DRAWS, least=0)
     rng = random.Random(seed)
 
@@ -76,6 +82,15 @@ def draw_shapes(count: int, seed: int) -> list[LayerShape]:
     while len(shapes) < count:
         batch, inputs, outputs = between(1, 256), between(8, 128), between(8, 128)
         side, kernel = between(7, 128), rng.choice([3, 5, 7, 9, 11])
-        if batch * inputs * outputs * (side * kernel) ** 2 <= LARGEST_DRAW:
-            shapes.append(LayerShape(batch, inputs, outputs, side, side, kernel))
+        gate, stride = rng.choice([None, *GATES]), rng.choice([1, 1, 1, 2])
+        groups, kind = 1, rng.choice(["dense", "dense", "depthwise", "grouped"])
+        if kind == "depthwise":
+            groups = outputs = inputs
+        elif kind == "grouped":
+            size = rng.choice([2, 4, 8, 16])
+            groups = max(2, inputs // size)
+            inputs, outputs = groups * size, groups * max(1, outputs // groups)
+        if batch * inputs * outputs / groups * (side * kernel / stride) ** 2 <= LARGEST_DRAW:
+            sizes = (batch, inputs, outputs, side, side, kernel, stride)
+            shapes.append(LayerShape(*sizes, groups=groups, gate=gate))
     return shapes

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +24,7 @@ class Implementation:
     candidate: str = ""
 
     def model(self, original: nn.Module) -> nn.Module:
-        """A copy whose parameters, flattened, come in the original's order."""
+        """A copy with the same weights."""
         model = copy.deepcopy(original)
         if not self.plain:
             return model
@@ -32,6 +32,15 @@ class Implementation:
         if self.channels_last:
             model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return cast(nn.Module, torch.compile(model, dynamic=False)) if self.compiled else model
+
+    def original_order(self, original: nn.Module) -> Tensor:
+        """The indices that put `model`'s flattened parameters in the original's order."""
+        numbered = copy.deepcopy(original).to("cpu", torch.float64)
+        count = sum(parameter.numel() for parameter in numbered.parameters())
+        numbers = torch.arange(count, dtype=torch.float64, device="cpu")
+        nn.utils.vector_to_parameters(numbers, numbered.parameters())
+        model = _rewritten(numbered, self.stacked) if self.plain else numbered
+        return torch.cat([numbers[:0], *(p.flatten() for p in model.parameters())]).argsort()
 
     def input(self, x: Tensor) -> Tensor:
         is_map = x.dim() == 4 and x.is_floating_point()
@@ -57,42 +66,67 @@ def candidate(name: str) -> Implementation:
 
 
 class PlainBilinear(nn.Module):
+    """Made of torch's own layers, whose weights a rollout casts once, as it does bconv's."""
+
     def __init__(self, layer: BConv2D | FCBilinear, stacked: bool) -> None:
         super().__init__()
-        weights: list[Tensor] = [layer.weight_u, layer.weight_v]
-        biases: list[Tensor] = [b for b in (layer.bias_u, layer.bias_v) if b is not None]
-        self.weights = nn.ParameterList([torch.cat(weights).detach()] if stacked else weights)
-        self.biases = nn.ParameterList(
-            [torch.cat(biases).detach()] if stacked and biases else biases
+        conv = layer if isinstance(layer, BConv2D) else None
+        self.residual, self.groups = (conv.residual, conv.groups) if conv else (False, 1)
+        self.channel_axis = 1 if conv else -1
+        self.gate: Callable[[Tensor], Tensor] | None = (
+            getattr(F, layer.gate) if layer.gate else None
         )
-        self.linear: Callable[..., Tensor] = F.linear
-        self.residual, self.channel_axis = False, -1
-        if isinstance(layer, BConv2D):
-            if layer.padding_mode != "zeros" or (stacked and layer.groups > 1):
-                raise ValueError(f"there is no such plain baseline for {layer}")
-            geometry = ("stride", "padding", "dilation", "groups")
-            self.linear = functools.partial(F.conv2d, **{k: getattr(layer, k) for k in geometry})
-            self.residual, self.channel_axis = layer.residual, 1
+        weights: list[Any] = [layer.weight_u, layer.weight_v]
+        biases: list[Any] = [layer.bias_u, layer.bias_v]
+        if stacked:
+            weights = [self._stacked(weights)]
+            biases = [None if layer.bias_u is layer.bias_v is None else self._stacked(biases)]
+        self.branches = nn.ModuleList(map(functools.partial(_affine, conv), weights, biases))
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = [
-            self.linear(x, weight, self.biases[i] if len(self.biases) else None)
-            for i, weight in enumerate(self.weights)
-        ]
-        u, v = outputs if len(outputs) == 2 else outputs[0].chunk(2, self.channel_axis)
-        return x + u * v if self.residual else u * v
+        outputs = [branch(x) for branch in self.branches]
+        if len(outputs) == 2:
+            y = self._product(*outputs)
+        elif self.groups == 1:
+            y = self._product(*outputs[0].chunk(2, self.channel_axis))
+        else:
+            y = self._product(*outputs[0].unflatten(1, (self.groups, 2, -1)).unbind(2)).flatten(
+                1, 2
+            )
+        return x + y if self.residual else y
+
+    def _product(self, u: Tensor, v: Tensor) -> Tensor:
+        return (self.gate(u) if self.gate else u) * v
+
+    def _stacked(self, pair: list[Tensor]) -> nn.Parameter:
+        """Group by group, so that both branches read their own group's inputs."""
+        by_group = [each.detach().unflatten(0, (self.groups, -1)) for each in pair]
+        return nn.Parameter(torch.cat(by_group, 1).flatten(0, 1))
 
 
 class PlainStem(nn.Module):
     def __init__(self, stem: Stem) -> None:
         super().__init__()
-        self.weight, self.bias, self.pool = stem.weight, stem.bias, nn.MaxPool2d(*stem.pool)
+        channels, inputs, side, _ = stem.weight.shape
+        self.conv = nn.Conv2d(inputs, channels, side, padding=side // 2, device="meta")
+        self.conv.weight, self.conv.bias = stem.weight, stem.bias
+        self.pool = nn.MaxPool2d(*stem.pool)
 
     def forward(self, frames: Tensor) -> Tensor:
-        images = frames.permute(0, 3, 1, 2).to(self.weight.dtype) / 255
-        return self.pool(
-            F.conv2d(images, self.weight, self.bias, padding=self.weight.shape[2] // 2)
-        )
+        return self.pool(self.conv(frames.permute(0, 3, 1, 2).to(self.conv.weight.dtype) / 255))
+
+
+def _affine(conv: BConv2D | None, weight: nn.Parameter, bias: Any) -> nn.Module:
+    """A convolution with `conv`'s geometry, or a linear layer."""
+    layer: nn.Conv2d | nn.Linear
+    if conv:
+        names = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+        geometry = {name: getattr(conv, name) for name in names}
+        layer = nn.Conv2d(conv.in_channels, len(weight), **geometry, device="meta")
+    else:
+        layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.weight, layer.bias = weight, bias
+    return layer
 
 
 def _rewritten(module: nn.Module, stacked: bool) -> nn.Module:

@@ -12,10 +12,9 @@ from bconv.benchmark.plain import BCONV, NAIVE, PLAIN, Implementation
 from bconv.benchmark.reference import Reference, Values
 from bconv.benchmark.setting import CPU, Setting
 from bconv.benchmark.switches import applied, epsilon
-from bconv.envs.vector import make_environments
 from bconv.train.clock import Clock
 from bconv.train.config import TrainConfig
-from bconv.train.device import game_threads
+from bconv.train.games import make_games
 from bconv.train.learner import Learner
 from bconv.train.ppo import PPO, Samples, clipped_losses
 from bconv.train.ranks import ALONE
@@ -33,7 +32,7 @@ class PPOCase:
 
     def job(self, implementation: Implementation) -> Job:
         setting, ppo = self.setting, self._trainer(implementation)
-        frames = ppo.collector.frames[-1].to("cpu", copy=True)
+        frames = ppo.collector.latest_frames()[0].to("cpu", copy=True)
         acting = ModelCase("", lambda: (self._agent(), frames), backward=False, setting=setting)
 
         def check() -> dict[str, float]:
@@ -52,10 +51,8 @@ class PPOCase:
         device = torch.device(self.setting.device)
         precision = "bf16" if self.setting.precision == "bfloat16" else "fp32"
         config = replace(self.config, precision=precision)
-        environments = make_environments(
-            config.training_levels(), config.envs, config.seed, game_threads(device, config.envs)
-        )
-        return PPO(implementation.model(self._agent()).to(device), environments, config)
+        games = make_games(config, device, config.envs, config.seed)
+        return PPO(implementation.model(self._agent()).to(device), games, config)
 
     @functools.cached_property
     def _samples(self) -> Samples:

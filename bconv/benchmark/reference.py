@@ -35,12 +35,13 @@ class Reference:
     ) -> None:
         self.evaluate, self.epsilon = evaluate, epsilon
         self.sizes = {name: p.numel() for name, p in model.named_parameters()}
+        self.order = functools.cache(lambda form: form.original_order(model))
         plain = NAIVE.model(model).double()
         pools = watch_pools(plain, epsilon) if loss else []
-        expected = self._named(*_in_parts(plain, x, loss))
+        expected = self._named(NAIVE, *_in_parts(plain, x, loss))
         self.is_masked = bool(pools)
         self.model = masked(model, [torch.cat(pool.clear) for pool in pools]) if pools else model
-        with self._naming(evaluate(NAIVE, self.model)) as actual:
+        with self._naming(NAIVE, evaluate(NAIVE, self.model)) as actual:
             # A learner shows its gradients only.
             self.expected = {name: expected[name] for name in actual}
             self.plain_errors = {n: relative_rms_error(actual[n], expected[n]) for n in actual}
@@ -57,7 +58,8 @@ class Reference:
         """
         run = functools.partial(self.evaluate, implementation, self.model)
         plain_errors = {} if implementation.plain else self.plain_errors
-        with self._naming(timed() if timed and not self.is_masked else run()) as actual:
+        values = timed() if timed and not self.is_masked else run()
+        with self._naming(implementation, values) as actual:
             errors = checked_errors(
                 implementation.name, actual, self.expected, self.epsilon, plain_errors
             )
@@ -68,14 +70,16 @@ class Reference:
         }
 
     @contextmanager
-    def _naming(self, values: Values) -> Iterator[dict[str, Tensor]]:
+    def _naming(self, form: Implementation, values: Values) -> Iterator[dict[str, Tensor]]:
         outputs, gradients = values
         try:
-            yield self._named(outputs, gradients)
+            yield self._named(form, outputs, gradients)
         finally:
             spoil([*outputs, *gradients])
 
-    def _named(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> dict[str, Tensor]:
+    def _named(
+        self, form: Implementation, outputs: Sequence[Tensor], gradients: Sequence[Tensor]
+    ) -> dict[str, Tensor]:
         """Each parameter by itself, since one layer's gradient may be a sliver of the whole."""
         named = {}
         if outputs:
@@ -83,10 +87,10 @@ class Reference:
         if len(outputs) > 1:  # an agent's first logits are a hundredth of its values
             named[LOGITS] = outputs[0].detach()
         if gradients:
-            # Stacked forms have fewer parameters, with the same elements in the same order.
-            sizes = self.sizes.values()
+            # Plain forms hold the same elements in other parameters.
+            order = self.order(form)
             flat = torch.cat([gradient.flatten() for gradient in gradients])
-            *parts, rest = flat.split([*sizes, len(flat) - sum(sizes)])
+            parts, rest = flat[order].split([*self.sizes.values()]), flat[len(order) :]
             for name, part in zip(self.sizes, parts, strict=True):
                 named[f"{WEIGHT_GRADIENT} of {name}"] = part
             if len(rest):

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 VERSION = 1
+# Of a case that is timed under a CUDA graph.
+GRAPH_SUFFIX = "-graph"
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Speedup:
-    """The median and the quartiles of the rounds' ratios."""
+    """The median and the quartiles of the rounds' ratios, or the median and range of runs'."""
 
     median: float
     low: float
@@ -59,10 +61,6 @@ class CaseResult:
 class Results:
     hardware: dict[str, str]
     cases: list[CaseResult]
-
-    def mean_speedup(self) -> float:
-        """The geometric mean over the cases, against each one's best plain implementation."""
-        return statistics.geometric_mean(c.speedup(c.fastest_plain()).median for c in self.cases)
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=1, ensure_ascii=False)

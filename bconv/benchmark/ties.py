@@ -1,4 +1,4 @@
-"""Keeps max-pools' near ties out of a check of gradients.
+"""Keeps max-pools' near ties, and a ReLU's kink, out of a check of gradients.
 
 Rounding picks the winner of a near tie, and with it moves a whole term of the gradient. That is
 rare in float32, so one right result may have a thousand times the error of another. The float64 run
@@ -13,10 +13,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bconv.benchmark.accuracy import largest_limit
-from bconv.nn import MaxPool, Stem
+from bconv.benchmark.plain import PlainBilinear
+from bconv.nn import BConv2D, MaxPool, Stem
 
 # The lead that a clear winner needs, as a share of the map's RMS. More would leave too few.
 _WIDEST_MARGIN = 1 / 32
+
+
+def _margin(epsilon: float) -> float:
+    return min(largest_limit(epsilon), _WIDEST_MARGIN)
+
+
+@torch.no_grad()
+def clear_of_the_kink(layer: BConv2D, x: Tensor, epsilon: float) -> Tensor:
+    """The outputs of a ReLU-gated layer whose gate rounding can neither open nor shut."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    u = PlainBilinear(copy.deepcopy(layer).to(wide), stacked=False).branches[0](x.to(wide))
+    return u.abs() > _margin(epsilon) * u.square().mean().sqrt()
 
 
 class ClearWinnersPool(nn.Module):
@@ -24,7 +37,7 @@ class ClearWinnersPool(nn.Module):
 
     def __init__(self, pool: nn.MaxPool2d, epsilon: float) -> None:
         super().__init__()
-        self.pool, self.margin = pool, min(largest_limit(epsilon), _WIDEST_MARGIN)
+        self.pool, self.margin = pool, _margin(epsilon)
         self.clear: list[Tensor] = []
 
     def forward(self, x: Tensor) -> Tensor:

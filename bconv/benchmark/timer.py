@@ -1,13 +1,13 @@
 """Times implementations in turn, round after round, so that the machine's moods hit all alike."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
 from bconv.benchmark.cases import Case, Job
 from bconv.benchmark.memory import peak_bytes, peak_gpu_bytes
-from bconv.benchmark.plain import Implementation
+from bconv.benchmark.plain import BCONV, NAIVE, Implementation
 from bconv.benchmark.results import CaseResult, Measurement
 from bconv.internals import recompile_limit
 
@@ -32,13 +32,20 @@ def interleaved_seconds(
     return times
 
 
-def measure(name: str, case: Case, seconds: float, on_gpu: bool = False) -> CaseResult:
-    """Checks every implementation's values, then measures its time and memory."""
+def measure(
+    name: str, case: Case, seconds: float, on_gpu: bool = False, forms: Collection[str] = ()
+) -> CaseResult:
+    """Checks every implementation's values, then measures its time and memory.
+
+    If `forms` names any implementations, only those run beside bconv and the naive form.
+    """
     # Past a few recompilations of one function, torch.compile would quietly run it eagerly.
     torch.compiler.reset()
     with recompile_limit(64):
         jobs, errors, failures, peaks = {}, {}, {}, {}
         for each in case.implementations:
+            if forms and each.name not in (BCONV.name, NAIVE.name, *forms):
+                continue
             job = case.job(each)
             try:
                 errors[each], jobs[each.name] = _checked(job, each), job

@@ -1,12 +1,16 @@
 """Compare time and peak memory with plain PyTorch's."""
 
 import argparse
+import fnmatch
+import json
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bconv.benchmark.layer_shape import DTYPES, LayerShape, draw_shapes
+from bconv.benchmark.layer_shape import DTYPES, GATES, LayerShape, draw_shapes
 from bconv.benchmark.results import Results
+from bconv.benchmark.runs import Runs
 from bconv.benchmark.setting import CPU, PRECISIONS, Setting
 
 if TYPE_CHECKING:
@@ -19,12 +23,21 @@ MOST_SECONDS = 3600
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"named cases, or all ({' '.join(DEFAULT_CASES)})")
+    names = f"names, patterns such as 'depthwise-*', or all ({' '.join(DEFAULT_CASES)})"
+    add("cases", nargs="*", metavar="CASE", help=names)
     add("--random", type=int, default=0, metavar="N", help="also time N layers of random shapes")
     add("--seed", type=int, default=0, help="for --random (0)")
     add("--seconds", type=float, default=10, help="time to spend on a case (10)")
     add_setting_arguments(parser, "cpu")
-    add("--show", type=Path, metavar="JSON", help="show saved results; run nothing")
+    add("--graph", action="store_true", help="also time layers and networks under a CUDA graph")
+    add("--forms", nargs="+", default=[], metavar="FORM", help="time only these, bconv and naive")
+    add(
+        "--show",
+        type=Path,
+        nargs="+",
+        metavar="JSON",
+        help="show saved results, or the medians of several runs; run nothing",
+    )
     add("--chart", type=Path, metavar="IMAGE", help="also draw a chart")
 
     add = parser.add_argument_group(
@@ -34,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", type=int, nargs="+", metavar="S", help="the map's height [width] (32)")
     for name in NUMBERS:
         add(f"--{name}", type=int, help=f"({getattr(LayerShape, name)})")
+    add("--gate", choices=GATES, help="(none)")
     add("--dtype", choices=DTYPES, help="(float32)")
     add("--inference", dest="backward", action="store_false", default=None, help="no backward pass")
 
@@ -52,14 +66,23 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.chart and not find_spec("matplotlib"):
         raise RuntimeError("--chart needs matplotlib: pip install matplotlib")
-    results = Results.load(arguments.show) if arguments.show else _measure(arguments)
-    print(results.to_json() if arguments.json else speed_table(results))
+    runs = Runs.load(arguments.show) if arguments.show else Runs([_measure(arguments)])
+    print(_json(runs) if arguments.json else speed_table(runs))
     if arguments.chart:
         from bconv.report.speed_chart import draw_speed_chart
 
-        draw_speed_chart(results, arguments.chart)
+        draw_speed_chart(runs, arguments.chart)
     if not arguments.show:
-        _refuse_wrong_candidates(results)
+        _refuse_wrong_candidates(runs.results[0])
+
+
+def _json(runs: Runs) -> str:
+    """All that one run found, or several runs' speed-ups."""
+    if len(runs.results) == 1:
+        return runs.results[0].to_json()
+    speedups = {case.name: asdict(case.speedup()) for case in runs.cases}
+    summary = {"hardware": runs.results[0].hardware, "runs": len(runs.results)}
+    return json.dumps(summary | {"speedups": speedups}, indent=1)
 
 
 def _refuse_wrong_candidates(results: Results) -> None:
@@ -71,7 +94,7 @@ def _refuse_wrong_candidates(results: Results) -> None:
 
 
 def _own_shape(arguments: argparse.Namespace) -> LayerShape | None:
-    given = {name: getattr(arguments, name) for name in (*NUMBERS, "dtype", "backward")}
+    given = {name: getattr(arguments, name) for name in (*NUMBERS, "gate", "dtype", "backward")}
     pairs = {"channels": ("in_channels", "out_channels"), "size": ("height", "width")}
     for flag, (first, second) in pairs.items():
         values = getattr(arguments, flag) or [None]
@@ -116,9 +139,18 @@ def _chosen_cases(
             f"the CPU's named cases are float32; for {setting.precision}, describe a layer, "
             "as in --size 32"
         )
-    for name in set(names) - {"all", *named}:
-        raise ValueError(f"unknown case {name!r}; choose 'all' or from {', '.join(named)}")
-    return {**{name: named[name] for name in (named if "all" in names else names)}, **layers}
+    chosen: dict[str, Case] = {}
+    for name in names:
+        if not (matches := fnmatch.filter(named, "*" if name == "all" else name)):
+            raise ValueError(f"unknown case {name!r}; choose 'all' or from {', '.join(named)}")
+        chosen |= {match: named[match] for match in matches}
+    return {**chosen, **layers}
+
+
+def _check_forms(forms: list[str], cases: "dict[str, Case]") -> None:
+    known = dict.fromkeys(each.name for case in cases.values() for each in case.implementations)
+    for form in set(forms) - set(known):
+        raise ValueError(f"--forms takes any of {', '.join(map(repr, known))}; got {form!r}")
 
 
 def _measure(arguments: argparse.Namespace) -> Results:
@@ -130,11 +162,21 @@ def _measure(arguments: argparse.Namespace) -> Results:
     from tqdm import tqdm
 
     from bconv.benchmark import hardware
-    from bconv.benchmark.switches import choose_setting
+    from bconv.benchmark.cases import with_graphs
+    from bconv.benchmark.switches import choose_setting, runs_triton
     from bconv.benchmark.timer import measure
 
     setting = choose_setting(arguments.device, arguments.precision)
     cases, machine = _chosen_cases(arguments.cases, shapes, setting), hardware.describe(setting)
+    _check_forms(arguments.forms, cases)
+    if arguments.graph:
+        # The interpreter takes it, to rehearse a GPU's commands.
+        if not (setting.on_gpu or runs_triton(setting)):
+            raise ValueError("--graph needs a GPU; add --device cuda")
+        cases = with_graphs(cases)
     progress = tqdm(cases.items(), "compiling, checking and timing", unit="case", leave=False)
-    results = [measure(name, case, arguments.seconds, setting.on_gpu) for name, case in progress]
+    results = [
+        measure(name, case, arguments.seconds, setting.on_gpu, arguments.forms)
+        for name, case in progress
+    ]
     return Results(machine, results)
