@@ -28,10 +28,11 @@ bench: .venv/built
 	.venv/bin/pytest bench --benchmark-min-rounds 3 --benchmark-columns median,iqr,rounds \
 		--benchmark-autosave
 
-# Installs and builds nothing. Takes STAGES="conv32 ppo-tf32", OUT=folder and REHEARSE=1.
+# Installs and builds nothing. Takes STAGES="blocks ppo-tf32", OUT=folder, MINUTES=15 and REHEARSE=1.
 gpu-check:
 	PYTHONPATH="$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m bench.gpu_check \
-		$(STAGES) $(if $(OUT),--out "$(OUT)") $(if $(REHEARSE),--rehearse)
+		$(STAGES) $(if $(OUT),--out "$(OUT)") $(if $(MINUTES),--minutes "$(MINUTES)") \
+		$(if $(REHEARSE),--rehearse)
 
 check-package check-address check-old-cpu: .venv/built
 	bash scripts/$@.sh

@@ -1,6 +1,7 @@
 """`make gpu-check`: all that needs a GPU, offline, in stages that each save their results."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -8,58 +9,114 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from bench.gpu_stages import Stage, all_stages
 from bench.gpu_targets import target_lines
 
 ROOT = Path(__file__).parents[1]
-LIMIT_SECONDS = 470
+MINUTES = 15
+# For this program's own start and its report.
+RESERVED_SECONDS = 15
 REHEARSAL = {"TRITON_INTERPRET": "1", "BCONV_BACKEND": "triton", "BCONV_GPU_CANDIDATE": "fastest"}
+PASSED, OUT_OF_TIME = "passed", "unfinished: out of time"
 
 
-def run_stage(name: str, stage: Stage, out: Path, limit: float = LIMIT_SECONDS) -> str:
-    """Leaves NAME.log, and NAME.json if the stage printed any. Returns how it went."""
-    result = out / f"{name}.json"
-    result.unlink(missing_ok=True)
-    if stage.missing:
-        return f"skipped: it needs {stage.missing}"
-    with (out / f"{name}.log").open("wb") as log:
-        process = subprocess.Popen(
-            stage.command,
-            cwd=ROOT,
-            env=os.environ | stage.variables,
-            stdout=subprocess.PIPE if stage.prints_json else log,
-            stderr=log,
-            start_new_session=True,
-        )
-        try:
-            printed = process.communicate(timeout=limit)[0]
-        except (subprocess.TimeoutExpired, KeyboardInterrupt) as reason:
-            # The whole group, since compilers' workers would go on holding the GPU.
-            os.killpg(process.pid, signal.SIGKILL)
-            process.communicate()
-            if isinstance(reason, KeyboardInterrupt):
-                raise
-            return "failed: out of time; run it again, and what it compiled is reused"
-    if printed:
-        result.write_bytes(printed)
-    return f"failed: see {name}.log" if process.returncode else "passed"
+def run_group(stages: dict[str, Stage], out: Path, limit: float) -> Iterator[tuple[str, str]]:
+    """Runs them side by side for at most `limit` seconds, and tells how each went as it ends.
+
+    Each leaves NAME.log, and NAME.json if it printed a result.
+    """
+    deadline, running = time.monotonic() + limit, {}
+    with ExitStack() as stack:
+        for name, stage in stages.items():
+            for suffix in ("json", "log", "xml"):
+                (out / f"{name}.{suffix}").unlink(missing_ok=True)
+            if stage.missing:
+                yield name, f"skipped: it needs {stage.missing}"
+            elif limit <= 0:
+                yield name, _outcome(name, stage, None)
+            else:
+                running[name] = _start(name, stage, out, stack)
+        while running:
+            time.sleep(0.05)
+            for name, process in list(running.items()):
+                if (status := process.poll()) is not None or time.monotonic() > deadline:
+                    _end(running.pop(name), out / f"{name}.json")
+                    yield name, _outcome(name, stages[name], status)
 
 
-def run_stages(stages: dict[str, Stage], out: Path) -> bool:
-    """summary.json gathers the outcomes, those of earlier runs' other stages included."""
+def _start(name: str, stage: Stage, out: Path, stack: ExitStack) -> subprocess.Popen:
+    log, result = stack.enter_context((out / f"{name}.log").open("wb")), out / f"{name}.json"
+    # Each stage would start a pool of compilers, for a kernel or two.
+    variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1"} | stage.variables
+    if stage.group:
+        # Kernels' times on a shared GPU must not decide a later stage's choices.
+        cache = stack.enter_context(TemporaryDirectory())
+        variables |= {"BCONV_CACHE_DIR": cache, "OMP_NUM_THREADS": "2"}
+    process = subprocess.Popen(
+        stage.command,
+        cwd=ROOT,
+        env=os.environ | variables,
+        stdout=stack.enter_context(result.open("wb")) if stage.prints_json else log,
+        stderr=log,
+        start_new_session=True,
+    )
+    stack.callback(lambda: process.returncode is None and _end(process, result))
+    return process
+
+
+def _end(process: subprocess.Popen, result: Path) -> None:
+    # The whole group, since its workers would go on holding the GPU.
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    if process.wait() < 0 or (result.exists() and not result.stat().st_size):
+        result.unlink(missing_ok=True)
+
+
+def _outcome(name: str, stage: Stage, status: int | None) -> str:
+    if status is None:
+        return "stopped: later stages compile the rest" if stage.warms_up else OUT_OF_TIME
+    return f"failed: see {name}.log" if status else PASSED
+
+
+def run_stages(stages: dict[str, Stage], out: Path, budget: float) -> dict[str, str]:
+    """Their outcomes, within `budget` seconds. summary.json also keeps those of earlier runs."""
     out.mkdir(parents=True, exist_ok=True)
-    path = out / "summary.json"
+    path, deadline = out / "summary.json", time.monotonic() + budget
     summary = json.loads(path.read_bytes()) if path.exists() else {}
-    for name, stage in stages.items():
-        print(f"{name:<22}", end="", flush=True)
+    neighbours = itertools.groupby(stages.items(), lambda item: item[1].group or item[0])
+    groups = [dict(group) for _, group in neighbours]
+    claims = [max(stage.seconds for stage in group.values()) for group in groups]
+    for number, group in enumerate(groups):
         start = time.monotonic()
-        outcome = run_stage(name, stage, out)
-        summary[name] = {"outcome": outcome, "seconds": round(time.monotonic() - start)}
-        path.write_text(json.dumps(summary, indent=1))
-        print(f"{summary[name]['seconds']:>4} s  {outcome}", flush=True)
-    return not any(summary[name]["outcome"].startswith("failed") for name in stages)
+        left = deadline - start
+        limit = min(left, max(claims[number], left - sum(claims[number + 1 :])))
+        with closing(run_group(group, out, limit)) as outcomes:
+            for name, outcome in outcomes:
+                summary[name] = {"outcome": outcome, "seconds": round(time.monotonic() - start)}
+                path.write_text(json.dumps(summary, indent=1))
+                print(f"{name:<27}{summary[name]['seconds']:>4} s  {outcome}", flush=True)
+    return {name: summary[name]["outcome"] for name in stages}
+
+
+def choose_stages(stages: dict[str, Stage], words: list[str]) -> dict[str, Stage]:
+    """A word is a name or its first words. The stages keep their order."""
+
+    def matches(word: str, name: str) -> bool:
+        return f"{name}-".startswith(f"{word}-")
+
+    for word in words:
+        if not any(matches(word, name) for name in stages):
+            raise ValueError(f"unknown stage {word!r}; choose from {', '.join(stages)}")
+    return {
+        name: stage
+        for name, stage in stages.items()
+        if (any(matches(word, name) for word in words) if words else stage.by_default)
+    }
 
 
 def default_folder(rehearsal: bool) -> Path:
@@ -78,32 +135,33 @@ def default_folder(rehearsal: bool) -> Path:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="*", help="names, with or without their last part (all)")
+    parser.add_argument("stages", nargs="*", help="names, or their first words")
     parser.add_argument("--out", type=Path, help="(bench/results/, under the GPU's name)")
+    parser.add_argument("--minutes", type=float, default=MINUTES, help=f"for all ({MINUTES})")
     parser.add_argument("--rehearse", action="store_true", help="tiny cases, in the interpreter")
-    arguments = parser.parse_args()
+    arguments, start = parser.parse_args(), time.monotonic()
+    if not arguments.minutes >= 1:
+        parser.error(f"--minutes must be at least 1; got {arguments.minutes}")
     default = default_folder(arguments.rehearse)
     out = (arguments.out or default).resolve()
-    stages = all_stages(out, arguments.rehearse)
-
-    def named(word: str) -> dict[str, Stage]:
-        found = {name: s for name, s in stages.items() if word in (name, name.rsplit("-")[0])}
-        if not found:
-            parser.error(f"unknown stage {word!r}; choose from {', '.join(stages)}")
-        return found
-
-    chosen = {name: stage for word in arguments.stages for name, stage in named(word).items()}
+    try:
+        stages = choose_stages(all_stages(out, arguments.rehearse), arguments.stages)
+    except ValueError as error:
+        parser.error(str(error))
     # Times left by other runs on this machine would stand in for the trials.
     os.environ["BCONV_CACHE_DIR"] = str(out / "cache")
     if arguments.rehearse:
         os.environ.update(REHEARSAL)
-    # So that the running stage is ended too.
+    # So that the running stages are ended too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    passed = run_stages(chosen or stages, out)
+    budget = 60 * arguments.minutes - RESERVED_SECONDS - (time.monotonic() - start)
+    outcomes = run_stages(stages, out, budget)
     print("", *target_lines(out), f"The results are in {out}.", sep="\n")
+    if unfinished := [name for name, outcome in outcomes.items() if outcome == OUT_OF_TIME]:
+        print(f'To finish, with what is compiled by now, add STAGES="{" ".join(unfinished)}"')
     if arguments.rehearse:
         print("This was a rehearsal: its times say nothing about a GPU.")
-    return 0 if passed else 1
+    return int(any(outcome.startswith(("failed", OUT_OF_TIME)) for outcome in outcomes.values()))
 
 
 if __name__ == "__main__":

@@ -1,41 +1,54 @@
-"""The speed-ups that the GPU kernels aim for on an H100, against what the stages have saved."""
+"""The speeds that the GPU kernels aim for on an H100, against what the stages have saved."""
 
-import statistics
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from bconv.benchmark.results import CaseResult, Results
-from bench.gpu_stages import BENCHMARKS, BLOCKS, PRECISIONS
+from bconv.benchmark.results import GRAPH_SUFFIX, CaseResult, Results
+from bench.gpu_stages import BENCHMARKS, PRECISIONS
 
-# Below this, Python's time for a launch outweighs the GPU's.
-SHORTEST_SECONDS = 0.2e-3
+# Against the best plain PyTorch. Other precisions are only recorded.
+PRECISION = "bfloat16"
+SPEEDUPS = {"conv32": 3, "conv16": 2, "conv8": 1, "bimpala": 5, "ppo": 3.5}
+ANY_OTHER_SPEEDUP = 0.95
+SWEEP_STEPS_PER_SECOND = 60_000
 
 
 def target_lines(out: Path) -> Iterator[str]:
     for precision in PRECISIONS:
-        cases = _load(out, [f"{stage}-{precision}" for stage in BENCHMARKS])
-        gains = {name: _gain(case) for name, case in cases.items()}
-        blocks = [gains[name] for name in BLOCKS if name in gains]
-        mean = statistics.geometric_mean(blocks) if len(blocks) == len(BLOCKS) else None
-        slow = [n for n, case in cases.items() if case.fastest_plain().median > SHORTEST_SECONDS]
-        worst = min(slow, key=gains.__getitem__, default="none")
-        yield _line(f"7×7 blocks, geometric mean, {precision}", mean, 2)
-        yield _line(f"worst case over 0.2 ms ({worst}), {precision}", gains.get(worst), 0.95)
-        yield _line(f"PPO, end to end, {precision}", gains.get("ppo"), 3)
-    jacobi = _load(out, ["jacobi"]).get("jacobi")
-    yield _line("eigensolver", jacobi and _gain(jacobi), 3)
+        yield f"In {precision}:"
+        judged = precision == PRECISION
+        for stage, (names, _) in BENCHMARKS.items():
+            path = out / f"{stage}-{precision}.json"
+            cases = {case.name: case for case in Results.load(path).cases} if path.exists() else {}
+            for name in names:
+                target = SPEEDUPS.get(name, ANY_OTHER_SPEEDUP) if judged else None
+                yield f"  {name}: {_speedups(cases, name, target)}"
+        yield f"  sweep: {_sweep(out / f'sweep-{precision}.json', judged)}"
 
 
-def _load(out: Path, stages: list[str]) -> dict[str, CaseResult]:
-    paths = [path for stage in stages if (path := out / f"{stage}.json").exists()]
-    return {case.name: case for path in paths for case in Results.load(path).cases}
+def _speedups(cases: dict[str, CaseResult], name: str, target: float | None) -> str:
+    if name not in cases:
+        return "not measured"
+    line = _times(cases[name]) + (_verdict(_gain(cases[name]), target, "×") if target else "")
+    graphed = cases.get(name + GRAPH_SUFFIX)
+    return f"{line}; under a CUDA graph, {_times(graphed)}" if graphed else line
+
+
+def _sweep(path: Path, judged: bool) -> str:
+    if not path.exists():
+        return "not measured"
+    rate = json.loads(path.read_bytes())["steps_per_second"]
+    return f"{rate:,.0f} steps a second{_verdict(rate, SWEEP_STEPS_PER_SECOND) if judged else ''}"
 
 
 def _gain(case: CaseResult) -> float:
     return case.speedup(case.fastest_plain()).median
 
 
-def _line(work: str, gain: float | None, target: float) -> str:
-    if gain is None:
-        return f"{work}: not measured"
-    return f"{work}: {gain:.2f}×, which {'meets' if gain >= target else 'misses'} {target}×"
+def _times(case: CaseResult) -> str:
+    return f"{_gain(case):.2f}× in {case.of('bconv').median * 1e3:,.2f} ms"
+
+
+def _verdict(value: float, target: float, unit: str = "") -> str:
+    return f", which {'meets' if value >= target else 'misses'} {target:,}{unit}"
