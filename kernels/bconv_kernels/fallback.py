@@ -28,7 +28,7 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import PROGRAMS_TO_FILL_GPU, Dots, block_for, cdiv, launch
+from .launch import MOST_REGISTERS, PROGRAMS_TO_FILL_GPU, Dots, block_for, cdiv, launch
 from .precision import dot, narrow, on_tensor_cores
 from .problem import Problem
 from .reduction import Corrections
@@ -219,7 +219,7 @@ def recompute_rows(
         TF32=tf32,
         BLOCK_COLUMNS=block_columns,
         BLOCK_C=block_c,
-        maxnreg=255,
+        maxnreg=MOST_REGISTERS,
     )
 
 
@@ -318,6 +318,6 @@ def recompute_taps(
         TF32=p.tf32,
         BLOCK_O=block_o,
         BLOCK_P=block_p,
-        maxnreg=255,
+        maxnreg=MOST_REGISTERS,
     )
     return Corrections(partials, flags)

@@ -37,7 +37,7 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import Dots, block_for, cdiv, launch, split_run
+from .launch import MOST_REGISTERS, Dots, block_for, cdiv, launch, split_run
 from .precision import dot, on_tensor_cores, via_registers
 
 
@@ -143,7 +143,8 @@ def convolve(
     block_k = _fit(depth, 16, _step(source, tf32))
     # Where operands go through registers, the pipeline has a buffer less than it has stages.
     buffered = (tile.stages - 1) * (tile.rows + block_columns) * block_k * source.element_size()
-    if not generation_of(source.device).fits_twice(buffered):
+    generation = generation_of(source.device)
+    if not generation.fits_twice(buffered):
         block_k //= 2
     blocks = cdiv(pixels, tile.rows) * len(packed) * cdiv(columns, block_columns)
     steps = blocks * cdiv(depth, block_k)
@@ -167,6 +168,7 @@ def convolve(
         BLOCK_K=block_k,
         # Four warps run a wgmma of 64 rows. A second four leave registers for the epilogue.
         num_warps=8 if tile.rows > 64 else 4,
+        maxnreg=None if generation.reads_shared_operands else MOST_REGISTERS,
         num_stages=tile.stages,
     )
 
@@ -250,8 +252,7 @@ def weight_gradient_partials(
         BLOCK_COLUMNS=block_columns,
         BLOCK_K=block_k,
         num_warps=8 if block_k * block_columns > 128 * 64 else 4,
-        # Left to choose, ptxas spills a few registers to fit one more program.
-        maxnreg=255,
+        maxnreg=MOST_REGISTERS,
         num_stages=tile.stages,
     )
     return partials

@@ -17,6 +17,8 @@ from .triton_internals import parameters_of
 # Four for each multiprocessor of an H100. It is not read from the device, since it sets the
 # order of split sums.
 PROGRAMS_TO_FILL_GPU = 528
+# As `maxnreg`. Left to choose, ptxas may spill a few registers to fit one more program.
+MOST_REGISTERS = 255
 # Leaves room for the masked lanes of a last block, and for the end of a last split.
 INT32_ELEMENTS = 2**31 - 2**24
 

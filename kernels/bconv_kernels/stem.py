@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .entry import job
+from .generation import generation_of
 from .indexing import (
     Dense,
     Size,
@@ -286,6 +287,10 @@ def stem_backward(
     count = len(frames) * cells.height * cells.width
     block_c = block_for(conv.out_channels, 16, 32)
     block_k = block_for(conv.depth, 64, 256 if on_tensor_cores(grad.dtype, conv.tf32) else 128)
+    warps = 8 if block_k > 64 else 4
+    # Without wgmma, a thread also holds its part of both TF32 operands.
+    if conv.tf32 and block_k > 128 and not generation_of(grad.device).reads_shared_operands:
+        warps = 16
     blocks = cdiv(conv.out_channels, block_c) * cdiv(conv.depth, block_k)
     run = split_run(count, block_cells, blocks, least_steps=2)
     splits = cdiv(count, run)
@@ -310,7 +315,7 @@ def stem_backward(
         POOL=pool,
         BLOCK_C=block_c,
         BLOCK_K=block_k,
-        num_warps=8 if block_k > 64 else 4,
+        num_warps=warps,
     )
     with together():
         sum_weight_partials(weight_partials, [grad_weight], groups=1)
