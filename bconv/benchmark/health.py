@@ -83,6 +83,9 @@ def _cases(shape: LayerShape, setting: Setting) -> dict[str, Case]:
         layer = BConv2D(channels, channels, side, padding="same", bias=True, residual=True)
         return layer, maps()
 
+    def depthwise() -> tuple[nn.Module, Tensor]:
+        return BConv2D(channels, channels, 3, padding=1, groups=channels, gate="silu"), maps()
+
     def dense() -> tuple[nn.Module, Tensor]:
         return FCBilinear(37, 19, bias=True), torch.randn(shape.batch, 37)
 
@@ -102,6 +105,7 @@ def _cases(shape: LayerShape, setting: Setting) -> dict[str, Case]:
 
     return {
         "block": case(block),
+        "depthwise": case(depthwise),
         "dense": case(dense),
         "pool": case(lambda: (MaxPool(window), maps())),
         "stem": case(stem),

@@ -22,6 +22,6 @@ def draw_speed_chart(runs: Runs, path: Path) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"speed over the best plain PyTorch (line at 1×); median and {runs.spread}")
+    axes.set_xlabel(f"speed over the best plain PyTorch (line at 1×)\nmedian and {runs.spread}")
     figure.supxlabel(hardware_line(runs), fontsize=8, color="#4a5568")
     figure.savefig(path, dpi=130, facecolor="white")

@@ -86,7 +86,7 @@ def test_each_check_passes_and_can_fail(without_triton, monkeypatch, precision):
     monkeypatch.setattr(health, "has_cpu_kernels", lambda: False)
     monkeypatch.setattr(health, "BLOCK", health.SMALL_BLOCK)
     setting = Setting("cpu", precision)
-    assert [check.failure for check in health.run_checks(setting)] == [None] * 6
+    assert [check.failure for check in health.run_checks(setting)] == [None] * 7
 
     def too_large(function):
         return lambda *arguments: function(*arguments) * 1.05
