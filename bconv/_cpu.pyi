@@ -2,6 +2,7 @@ from collections.abc import Callable
 
 LANES: dict[str, int]
 TRANSFORM_SIZES: list[int]
+LARGEST_GROUPED_SIDE: int
 IS_AMD: bool
 HAS_BFLOAT16_DOT: bool
 HAS_MATRIX_UNIT: bool
@@ -9,6 +10,8 @@ HAS_MATRIX_UNIT: bool
 # The kernels take DLPack capsules; csrc/bindings.cpp lists their arguments.
 conv_forward: Callable[..., None]
 conv_backward: Callable[..., None]
+grouped_forward: Callable[..., None]
+grouped_backward: Callable[..., None]
 pool_forward: Callable[..., None]
 pool_backward: Callable[..., None]
 stem_forward: Callable[..., None]

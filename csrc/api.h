@@ -79,6 +79,29 @@ struct ConvBackward : Convolution {
   float* grad_bias[2];
 };
 
+// A convolution with few channels in each group. Biases are [channels, 1, 1, 1].
+struct Grouped {
+  Images<const float> x, weight[2], bias[2];
+  Images<const float> addend;  // added to y, or to grad_x
+  int branches;
+  Gate gate;
+  Index groups;
+  Axis rows, columns;  // their `transform` is not used
+  Index band;          // rows of a tile that go through all the steps together
+  Index bundle;        // vectors of groups that do
+  Index parts;         // runs of tiles, each with its own sums of the weights' gradients
+  int threads;
+};
+
+struct GroupedForward : Grouped {
+  Images<float> y;
+};
+
+struct GroupedBackward : Grouped {
+  Images<const float> grad;
+  Images<float> grad_x, grad_weight[2], grad_bias[2];
+};
+
 struct Window {
   Index size, stride, padding;
 };
@@ -136,6 +159,8 @@ struct Kernels {
   void (*conv_backward)(const ConvBackward&);
   void (*direct_forward)(const ConvForward&);
   void (*direct_backward)(const ConvBackward&);
+  void (*grouped_forward)(const GroupedForward&);
+  void (*grouped_backward)(const GroupedBackward&);
   void (*pool_forward)(const PoolForward&);
   void (*pool_backward)(const PoolBackward&);
   void (*stem_forward)(const StemForward&);

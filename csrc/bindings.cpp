@@ -22,6 +22,7 @@ namespace {
 
 // Its dtype is checked by `images`, since floats may also be bfloat16.
 using Array = nb::ndarray<nb::ndim<4>, nb::device::cpu>;
+using Bias = nb::ndarray<nb::ndim<1>, nb::device::cpu>;
 template <class T>
 using Flat = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 template <class T>
@@ -36,6 +37,8 @@ using WindowTuple = std::array<Index, 3>;
 // A result this large would leave the caches before its next use anyway.
 constexpr std::size_t kStreamedBytes = std::size_t{2} << 20;
 constexpr Index kLargestChunk = 256;
+// Of a tile, a filter, the padding and a group. It keeps the sizes of buffers from overflowing.
+constexpr Index kLargestGroupedSide = 4096;
 
 void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(std::string("bconv._cpu: bad ") + what);
@@ -46,14 +49,17 @@ Shape shape_of(const Images<T>& a) {
   return {a.count, a.channels, a.height, a.width};
 }
 
-template <class T>
-Images<T> images(const Array& array, const char* name) {
+// Missing axes come last, and have length 1.
+template <class T, class... Traits>
+Images<T> images(const nb::ndarray<Traits...>& array, const char* name) {
   using Element = std::remove_const_t<T>;
   constexpr nb::dlpack::dtype kBfloat16{std::uint8_t(nb::dlpack::dtype_code::Bfloat), 16, 1};
   const bool bfloat16 = std::is_same_v<Element, float> && array.dtype() == kBfloat16;
   require(array.data() && array.size() > 0 && (bfloat16 || array.dtype() == nb::dtype<Element>()),
           name);
-  const auto size = [&](int axis) { return Index(array.shape(axis)); };
+  const auto size = [&](std::size_t axis) {
+    return axis < array.ndim() ? Index(array.shape(axis)) : 1;
+  };
   // An axis of length 1 may carry any stride; 1 leads to the fast loops.
   const auto stride = [&](int axis) { return size(axis) == 1 ? 1 : Index(array.stride(axis)); };
   return {static_cast<T*>(array.data()),
@@ -69,8 +75,8 @@ Images<T> images(const Array& array, const char* name) {
           array.nbytes() >= kStreamedBytes};
 }
 
-template <class T>
-Images<T> images(const Maybe<Array>& array, Shape shape, const char* name) {
+template <class T, class Kind = Array>
+Images<T> images(const Maybe<std::type_identity_t<Kind>>& array, Shape shape, const char* name) {
   if (!array) return {};
   const Images<T> result = images<T>(*array, name);
   require(shape_of(result) == shape, name);
@@ -293,6 +299,81 @@ void conv_backward(const std::string& isa, int threads, AxisTuple rows, AxisTupl
   }
 }
 
+// A tile's outputs, the padding, the dilation and the stride.
+using GroupedAxis = std::array<Index, 4>;
+// groups, gate, band, bundle, parts
+using GroupedSchedule = std::array<Index, 5>;
+
+Axis checked_axis(GroupedAxis values, Index inputs, Index taps, Index outputs) {
+  const auto [step, padding, dilation, stride] = values;
+  const auto in_range = [](Index size) { return 1 <= size && size <= kLargestGroupedSide; };
+  require(in_range(step) && in_range(stride) && in_range(step * stride), "tile");
+  require(in_range(taps) && in_range(dilation) && in_range((taps - 1) * dilation + 1),
+          "filter size");
+  require(0 <= padding && padding <= kLargestGroupedSide, "padding");
+  const Index room = inputs + 2 * padding - (taps - 1) * dilation - 1;
+  require(room >= 0 && outputs == room / stride + 1, "output size");
+  return {0, step, padding, dilation, stride};
+}
+
+void describe(Grouped& conv, const Array& x, const Array& u, const Maybe<Array>& v,
+              const Maybe<Bias>& bias_u, const Maybe<Bias>& bias_v, Shape output, GroupedAxis rows,
+              GroupedAxis columns, GroupedSchedule schedule, int threads) {
+  const auto [groups, gate, band, bundle, parts] = schedule;
+  conv.x = images<const float>(x, "x");
+  require(output[0] == conv.x.count, "batch size");
+  require(groups >= 1 && conv.x.channels % groups == 0 && output[1] % groups == 0 &&
+              std::max(conv.x.channels, output[1]) / groups <= kLargestGroupedSide,
+          "number of groups");
+  require(0 <= gate && gate < Index(Gate::kCount), "gate");
+  const Shape filter{output[1], conv.x.channels / groups, Index(u.shape(2)), Index(u.shape(3))};
+  conv.weight[0] = images<const float>(u, filter, "weights");
+  conv.weight[1] = images<const float>(v, filter, "weights");
+  conv.bias[0] = images<const float, Bias>(bias_u, {output[1], 1, 1, 1}, "bias");
+  conv.bias[1] = images<const float, Bias>(bias_v, {output[1], 1, 1, 1}, "bias");
+  conv.rows = checked_axis(rows, conv.x.height, filter[2], output[2]);
+  conv.columns = checked_axis(columns, conv.x.width, filter[3], output[3]);
+  require(1 <= band && band <= kLargestGroupedSide && 1 <= bundle && bundle <= kLargestChunk &&
+              1 <= parts && parts <= checked_threads(threads),
+          "schedule");
+  conv.branches = v ? 2 : 1;
+  conv.gate = Gate(gate);
+  conv.groups = groups;
+  conv.band = band;
+  conv.bundle = bundle;
+  conv.parts = parts;
+  conv.threads = threads;
+}
+
+void grouped_forward(const std::string& isa, int threads, GroupedAxis rows, GroupedAxis columns,
+                     GroupedSchedule schedule, Array x, Array u, Maybe<Array> v, Maybe<Bias> bias_u,
+                     Maybe<Bias> bias_v, Maybe<Array> addend, Array y) {
+  GroupedForward args{};
+  args.y = images<float>(y, "y");
+  describe(args, x, u, v, bias_u, bias_v, shape_of(args.y), rows, columns, schedule, threads);
+  args.addend = images<const float>(addend, shape_of(args.y), "addend");
+  launch(kernels_named(isa).grouped_forward, args);
+}
+
+void grouped_backward(const std::string& isa, int threads, GroupedAxis rows, GroupedAxis columns,
+                      GroupedSchedule schedule, Array x, Array u, Maybe<Array> v,
+                      Maybe<Bias> bias_u, Maybe<Bias> bias_v, Maybe<Array> addend, Array grad,
+                      Maybe<Array> grad_x, Maybe<Array> grad_u, Maybe<Array> grad_v,
+                      Maybe<Bias> grad_bias_u, Maybe<Bias> grad_bias_v) {
+  GroupedBackward args{};
+  args.grad = images<const float>(grad, "grad");
+  describe(args, x, u, v, bias_u, bias_v, shape_of(args.grad), rows, columns, schedule, threads);
+  require(v || !(grad_v || grad_bias_v), "gradients");
+  const Shape filter = shape_of(args.weight[0]), bias{filter[0], 1, 1, 1};
+  args.addend = images<const float>(addend, shape_of(args.x), "addend");
+  args.grad_x = images<float>(grad_x, shape_of(args.x), "grad_x");
+  args.grad_weight[0] = images<float>(grad_u, filter, "grad_weights");
+  args.grad_weight[1] = images<float>(grad_v, filter, "grad_weights");
+  args.grad_bias[0] = images<float, Bias>(grad_bias_u, bias, "grad_biases");
+  args.grad_bias[1] = images<float, Bias>(grad_bias_v, bias, "grad_biases");
+  launch(kernels_named(isa).grouped_backward, args);
+}
+
 template <class Full, class Pooled>
 Window pooling_between(const Images<Full>& full, const Images<Pooled>& pooled, WindowTuple window) {
   require(full.count == pooled.count && full.channels == pooled.channels, "pooled shape");
@@ -378,6 +459,7 @@ NB_MODULE(_cpu, m) {
   m.attr("LANES") = lanes;
   m.attr("TRANSFORM_SIZES") =
       std::vector<int>(std::begin(kTransformSizes), std::end(kTransformSizes));
+  m.attr("LARGEST_GROUPED_SIDE") = kLargestGroupedSide;
   const Processor cpu = processor();
   m.attr("IS_AMD") = cpu.is_amd;
   m.attr("HAS_BFLOAT16_DOT") = cpu.has_bfloat16_dot;
@@ -392,6 +474,14 @@ NB_MODULE(_cpu, m) {
         exact("x"), exact("u"), exact("v").none(), exact("grad"), exact("kept").none(),
         exact("addend").none(), exact("grad_x").none(), exact("grad_u").none(),
         exact("grad_v").none(), exact("grad_bias_u").none(), exact("grad_bias_v").none());
+  m.def("grouped_forward", grouped_forward, "isa"_a, "threads"_a, "rows"_a, "columns"_a,
+        "schedule"_a, exact("x"), exact("u"), exact("v").none(), exact("bias_u").none(),
+        exact("bias_v").none(), exact("addend").none(), exact("y"));
+  m.def("grouped_backward", grouped_backward, "isa"_a, "threads"_a, "rows"_a, "columns"_a,
+        "schedule"_a, exact("x"), exact("u"), exact("v").none(), exact("bias_u").none(),
+        exact("bias_v").none(), exact("addend").none(), exact("grad"), exact("grad_x").none(),
+        exact("grad_u").none(), exact("grad_v").none(), exact("grad_bias_u").none(),
+        exact("grad_bias_v").none());
   m.def("pool_forward", pool_forward, "isa"_a, "threads"_a, "window"_a, exact("x"), exact("y"),
         exact("argmax").none());
   m.def("pool_backward", pool_backward, "isa"_a, "threads"_a, "window"_a, exact("grad"),

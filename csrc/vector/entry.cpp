@@ -7,8 +7,18 @@
 
 namespace bconv::BCONV_ISA {
 
-const Kernels kKernels{BCONV_NAME(BCONV_ISA), kLanes,          conv_forward, conv_backward,
-                       direct_forward,        direct_backward, pool_forward, pool_backward,
-                       stem_forward,          stem_backward,   matmul};
+const Kernels kKernels{BCONV_NAME(BCONV_ISA),
+                       kLanes,
+                       conv_forward,
+                       conv_backward,
+                       direct_forward,
+                       direct_backward,
+                       grouped_forward,
+                       grouped_backward,
+                       pool_forward,
+                       pool_backward,
+                       stem_forward,
+                       stem_backward,
+                       matmul};
 
 }  // namespace bconv::BCONV_ISA

@@ -23,6 +23,11 @@ def test_convolutions(cpu_kernels, monkeypatch, direct, chunked):
     assert_matches(bconv2d, two_convs, tensors, padding=1, residual=True)
 
 
+def test_small_groups(cpu_kernels):
+    tensors = [torch.randn(2, 10, 9, 8), *torch.randn(2, 10, 2, 3, 3), *torch.randn(2, 10)]
+    assert_matches(bconv2d, two_convs, tensors, padding=1, groups=5, gate="silu")
+
+
 def test_linear(cpu_kernels):
     tensors = [torch.randn(7, 9), *torch.randn(2, 5, 9)]
     assert_matches(bilinear_linear, lambda x, u, v: F.linear(x, u) * F.linear(x, v), tensors)

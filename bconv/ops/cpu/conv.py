@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from bconv import _cpu
-from bconv.ops.cpu import native
+from bconv.ops.cpu import grouped, native
 from bconv.ops.cpu.schedule import choose_schedule, expected_gain
-from bconv.ops.cpu.shapes import LARGEST_TILE, AxisShape, ConvShape, Schedule, Task
+from bconv.ops.cpu.shapes import LARGEST_TILE, ConvShape, Schedule, Task
 from bconv.ops.plain import is_one_product
 from bconv.ops.reference.call import Plan, is_channels_last
 from bconv.ops.reference.conv import ConvCall
@@ -20,6 +20,8 @@ _BFLOAT16_SPEEDUP = 8 if _cpu.HAS_MATRIX_UNIT else 1.6 if _cpu.HAS_BFLOAT16_DOT 
 
 
 def prepare(call: ConvCall, training: bool, forced: bool) -> Plan | None:
+    if call.has_small_groups():
+        return grouped.prepare(call, training, forced)
     if not call.suits_cpu_kernels() or (not forced and _suits_torch(call)):
         return None
     tasks = tasks_of(call, training)
@@ -44,14 +46,10 @@ def _suits_torch(call: ConvCall) -> bool:
 
 def tasks_of(call: ConvCall, training: bool) -> tuple[Task, ...]:
     """Of one group: the forward pass, and in training the backward pass."""
-    x, weight = call.x.shape, call.weight_u.shape
-    rows, columns = (
-        AxisShape(x[2 + i], weight[2 + i], call.padding[i], call.dilation[i], call.stride[i])
-        for i in (0, 1)
-    )
+    shape = ConvShape.of_group(call)
+    rows, columns = shape.rows, shape.columns
     if max(rows.extent(), columns.extent(), rows.stride, columns.stride) > LARGEST_TILE:
         return ()
-    shape = ConvShape(x[0], weight[1], weight[0] // call.groups, len(call.weights()), rows, columns)
     machine = _cpu.LANES[_instruction_set(call)], torch.get_num_threads()
     forward = Task(shape, False, *machine, inference=not training)
     return (forward, Task(shape, True, *machine)) if training else (forward,)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from bconv import _cpu
+from bconv.ops.reference.conv import ConvCall
 
 LARGEST_TILE = max(_cpu.TRANSFORM_SIZES)
 WORKSPACE_BYTES = 224 << 20
@@ -33,6 +34,16 @@ class ConvShape(NamedTuple):
     branches: int
     rows: AxisShape
     columns: AxisShape
+
+    @staticmethod
+    def of_group(call: ConvCall) -> "ConvShape":
+        x, weight = call.x.shape, call.weight_u.shape
+        rows, columns = (
+            AxisShape(x[2 + i], weight[2 + i], call.padding[i], call.dilation[i], call.stride[i])
+            for i in (0, 1)
+        )
+        outputs = weight[0] // call.groups
+        return ConvShape(x[0], weight[1], outputs, len(call.weights()), rows, columns)
 
     def pixels(self) -> int:
         """Of the output."""

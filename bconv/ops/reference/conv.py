@@ -85,9 +85,15 @@ class ConvCall(NamedTuple):
         return call
 
     def suits_cpu_kernels(self) -> bool:
-        # They take a group at a time, with its channels along their vectors.
-        wide = self.groups == 1 or self.weight_u.shape[1] >= 8
-        return wide and self.x.dtype in CPU_KERNEL_DTYPES
+        return self.x.dtype in CPU_KERNEL_DTYPES
+
+    def has_small_groups(self) -> bool:
+        """On a CPU, where computing their branches again is faster than saving them."""
+        small = self.groups > 1 and self.weight_u.shape[1] < 8
+        return small and self.x.is_cpu and self.suits_cpu_kernels()
+
+    def is_plain(self) -> bool:
+        return self.weight_v is None and self.gate == NONE
 
     def is_pointwise(self) -> bool:
         """One matrix product."""
@@ -136,10 +142,9 @@ class ConvCall(NamedTuple):
     def gradients(self, grad: Tensor, saved: Tensor, needs: Sequence[bool]) -> Tensors:
         if self._is_unsafe():
             return self._channels_first().gradients(grad, saved, needs)
-        branch_grads, geometry = (
-            gate_gradients(self.gate, grad, saved.chunk(len(self.weights()), 1)),
-            self[5:9],
-        )
+        at_hand = saved.shape[1] or self.is_plain()
+        branches = saved.chunk(len(self.weights()), 1) if at_hand else self.branches()
+        branch_grads, geometry = gate_gradients(self.gate, grad, branches), self[5:9]
         results: list[Tensor | None] = [grad if self.residual else None, *[None] * 4]
         for i, (each, weight) in enumerate(zip(branch_grads, self.weights(), strict=True)):
             if needs[0]:
@@ -156,9 +161,9 @@ class ConvCall(NamedTuple):
         return empty_images(self.x, self.output_shape(), channels_last)
 
     def saved_shape(self) -> tuple[int, int, int, int]:
-        """A plain convolution's gradients do not depend on its output."""
+        """It has no channels if the backward pass needs no branches, or computes them again."""
         count, channels, height, width = self.output_shape()
-        branches = 2 if self.weight_v is not None else int(self.gate != NONE)
+        branches = 0 if self.is_plain() or self.has_small_groups() else len(self.weights())
         return count, branches * channels, height, width
 
     def empty_saved(self) -> Tensor:

@@ -1,0 +1,192 @@
+"""The C++ kernels for depthwise convolutions and small groups."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from bconv import _cpu, bconv2d
+from bconv.ops import conv2d
+from bconv.ops.cpu import grouped
+from bconv.ops.cpu.shapes import WORKSPACE_BYTES, AxisShape, ConvShape
+from tests.oracle import (
+    GATES,
+    TOLERANCES,
+    assert_accurate_by_region,
+    assert_close,
+    both,
+    channels_last,
+    one_conv,
+    output_and_gradients,
+    two_convs,
+)
+
+LAYOUTS = [torch.clone, channels_last, lambda t: t.mT.contiguous().mT]
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Fails a test that never reaches the kernels."""
+    seen, kernel = [], _cpu.grouped_forward
+    monkeypatch.setattr(_cpu, "grouped_forward", lambda *each: seen.append(kernel(*each)))
+    yield
+    assert seen
+
+
+def draw_layer(rng):
+    """Our function, float64's, their tensors and their options."""
+    groups = rng.choice([2, 5, 8, 16, 19, 37])
+    inputs, outputs = rng.choice([(1, 1), (1, 1), (1, 2), (2, 1), (4, 4), (3, 5), (7, 2), (2, 19)])
+    taps, dilation = (
+        [rng.choice(each) for _ in "hw"] for each in ([1, 2, 3, 3, 5, 7], [1, 1, 2, 3])
+    )
+    stride, padding = ([rng.choice(each) for _ in "hw"] for each in ([1, 1, 2, 3], [0, 1, 3, 8]))
+    residual = inputs == outputs and rng.random() < 0.3
+    if residual:
+        taps, stride = [side | 1 for side in taps], [1, 1]
+        padding = [d * (k // 2) for d, k in zip(dilation, taps, strict=True)]
+    size = [
+        max(1, d * (k - 1) + 1 - 2 * p) + rng.choice([0, 2, 7, 15, 22])
+        for d, k, p in zip(dilation, taps, padding, strict=True)
+    ]
+    branches, layout = rng.choice([1, 2]), rng.choice(LAYOUTS)
+    x = rng.choice(LAYOUTS)(torch.randn(rng.randint(1, 3), groups * inputs, *size))
+    weights = torch.randn(branches, groups * outputs, inputs, *taps) / (inputs * sum(taps)) ** 0.5
+    biases = [rng.choice([None, bias]) for bias in torch.randn(branches, groups * outputs)]
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    options |= {"residual": residual, "gate": rng.choice([*GATES])}
+    functions = (bconv2d, two_convs) if branches == 2 else (conv2d, one_conv)
+    return *functions, [x, *map(layout, weights), *biases], options
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_layer_on_any_schedule(instruction_set, launches, monkeypatch, seed):
+    rng = random.Random(seed)
+    ours, plain, tensors, options = draw_layer(rng)
+
+    def any_schedule(layer, backward):
+        sizes = [rng.choice([1, 2, 5, 16, 40]) for _ in range(3)]
+        return grouped.Schedule(*sizes, rng.randint(1, 3), rng.randint(1, layer.threads))
+
+    if seed % 4:
+        monkeypatch.setattr(grouped, "choose_schedule", any_schedule)
+    dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16])
+    tensors = [t if t is None else t.to(dtype) for t in tensors]
+    grad = rng.choice(LAYOUTS)(torch.randn_like(ours(*tensors, **options)))
+    for actual, expected in both(ours, plain, tensors, grad, **options):
+        assert actual.dtype == dtype
+        assert_close(actual, expected, TOLERANCES[dtype])
+
+
+def depthwise_pair(size=(2, 20, 19, 23), inputs=1):
+    return [torch.randn(size), *torch.randn(2, size[1], inputs, 3, 3), *torch.randn(2, size[1])]
+
+
+@pytest.mark.parametrize("wanted", range(5))
+def test_one_gradient_alone(cpu_kernels, launches, wanted):
+    tensors, options = depthwise_pair(), {"padding": 1, "groups": 20, "gate": "silu"}
+    (_, *expected), grad = output_and_gradients(two_convs, tensors, None, torch.float64, **options)
+    leaf = tensors[wanted].requires_grad_()
+    (actual,) = torch.autograd.grad(bconv2d(*tensors, **options), leaf, grad.float())
+    assert_close(actual, expected[wanted])
+
+
+def test_a_spike_spoils_no_other_region(instruction_set, launches):
+    x, *parameters = depthwise_pair()
+    x[:, :, :8], x[0, 3, 12, 12] = 0, 1e8
+    assert_accurate_by_region(bconv2d, two_convs, [x, *parameters[:2]], padding=1, groups=20)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("inputs", [1, 4])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_what_is_not_finite_stays_local(instruction_set, launches, layout, inputs, value):
+    x, *parameters = depthwise_pair(inputs=inputs)
+    x[1, 17, 5, 22] = value
+    tensors = [layout(x), *parameters]
+    for actual, expected in both(bconv2d, two_convs, tensors, padding=1, groups=20 // inputs):
+        finite = expected.isfinite()
+        assert torch.equal(actual.isfinite(), finite)
+        assert_close(actual[finite], expected[finite])
+
+
+def test_long_sums_are_accurate_and_repeat(cpu_kernels, launches):
+    tensors = [t.abs() for t in depthwise_pair((2, 4, 300, 300))]
+    grad, options = torch.ones(()).expand(2, 4, 300, 300), {"padding": 1, "groups": 4}
+    again, _ = output_and_gradients(bconv2d, tensors, grad, **options)
+    pairs = both(bconv2d, two_convs, tensors, grad, **options)
+    for (actual, expected), repeated in zip(pairs, again, strict=True):
+        assert_close(actual, expected)
+        assert torch.equal(actual, repeated)
+
+
+def test_second_derivatives_need_no_saved_branches(cpu_kernels, launches):
+    def penalty(function):
+        def run(x, *parameters):
+            y = function(x, *parameters, padding=1, groups=20, gate="sigmoid")
+            return torch.autograd.grad(y.square().sum(), x, create_graph=True)[0]
+
+        return run
+
+    for actual, expected in both(penalty(bconv2d), penalty(two_convs), depthwise_pair()):
+        assert_close(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_operator_saves_nothing(monkeypatch, backend):
+    monkeypatch.setenv("BCONV_BACKEND", backend)
+
+    def operator(*tensors, gate, **_):
+        geometry = [1, 1], [1, 1], [1, 1], 20
+        y, saved = torch.ops.bconv.gated_conv2d.gate(*tensors, *geometry, False, gate, True)
+        assert saved.numel() == 0
+        return y
+
+    options = {"padding": 1, "groups": 20, "gate": "gelu"}
+    for actual, expected in both(operator, two_convs, depthwise_pair(), **options):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("threads", [1, 6, 256])
+@pytest.mark.parametrize(
+    ("side", "taps", "stride"), [(100_000, 7, 1), (5000, 31, 1), (5000, 16, 16)]
+)
+def test_any_map_fits_the_workspace(threads, side, taps, stride):
+    axis = AxisShape(side, taps, taps // 2, 1, stride)
+    layer = grouped.Layer(ConvShape(1, 1, 2, 2, axis, axis), 12, 16, threads, 2)
+    for backward in (False, True):
+        schedule = grouped.choose_schedule(layer, backward)
+        assert (
+            backward and threads == 256
+            if schedule is None
+            else (grouped.workspace_bytes(layer, schedule, backward) <= WORKSPACE_BYTES)
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("rows", (0, 1, 1, 1)),
+        ("rows", (4, 2, 1, 1)),
+        ("columns", (4, 1, 1, 0)),
+        ("columns", (1 << 40, 1, 1, 1)),
+        ("schedule", (3, 0, 1, 1, 1)),
+        ("schedule", (4, 9, 1, 1, 1)),
+        ("schedule", (4, 0, 0, 1, 1)),
+        ("schedule", (4, 0, 1, 1, 2)),
+        ("u", torch.ones(4, 2, 3, 3)),
+        ("v", torch.ones(4, 1, 3, 2)),
+        ("bias_u", torch.ones(3)),
+        ("addend", torch.ones(1, 4, 5, 4)),
+        ("y", torch.ones(2, 4, 5, 5)),
+    ],
+)
+def test_the_binding_refuses_what_does_not_fit(name, value):
+    x, y, weight = torch.randn(1, 4, 5, 5), torch.empty(1, 4, 5, 5), torch.randn(4, 1, 3, 3)
+    arguments = dict.fromkeys(["v", "bias_u", "bias_v", "addend"]) | {"x": x, "u": weight, "y": y}
+    arguments |= {"rows": (4, 1, 1, 1), "columns": (4, 1, 1, 1), "schedule": (4, 0, 1, 1, 1)}
+    _cpu.grouped_forward("baseline", 1, **arguments)
+    assert_close(y, F.conv2d(x.double(), weight.double(), padding=1, groups=4))
+    with pytest.raises(ValueError, match="bad"):
+        _cpu.grouped_forward("baseline", 1, **arguments | {name: value})
