@@ -1,6 +1,7 @@
 """Refits the weights in bconv/ops/cpu/cost.py to timings of random shapes on this machine.
 
 python bench/fit_costs.py [seconds]
+python bench/fit_costs.py seconds bfloat16    # PyTorch's weights in that type, beside the kernels'
 """
 
 import functools
@@ -112,7 +113,7 @@ def refit(contests: list[Contest]) -> None:
             for chosen, nanoseconds in times.items():
                 name, counts = cost.counts(task, chosen)
                 rows[name].append((counts, scale * nanoseconds))
-        cost.WEIGHTS = {name: fit(rows[name]) for name in cost.WEIGHTS}
+        cost.WEIGHTS = {name: fit(rows[name]) for name in rows}
         scales = [
             statistics.geometric_mean(cost.cost(task, p) / t for p, t in times.items()) ** 0.8
             for task, times in contests
@@ -140,5 +141,22 @@ def main(seconds: float) -> None:
     print(f"{before:.3f} with the old weights, {regret(contests):.3f} with these.")
 
 
+def fit_bfloat16(seconds: float) -> None:
+    """PyTorch's time is put in the model's units through the kernels' time on the same pass."""
+    rng, rows, deadline = random.Random(0), defaultdict(list), time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        drawn, planar = draw_call(rng), rng.random() < 0.5
+        x = drawn.x.contiguous() if planar else drawn.x
+        call = ConvCall(x.bfloat16(), *(w.bfloat16().contiguous() for w in drawn[1:3]), *drawn[3:])
+        for task in conv.tasks_of(call, training=rng.random() < 0.75):
+            bind, chosen = runner(call, task), schedule.choose_schedule(task)
+            times = interleaved_seconds({p: bind(p) for p in (chosen, None)}, 0, 0.002)
+            units = cost.cost(task, chosen) * min(times[None]) / min(times[chosen])
+            name = "bfloat16 backward" if task.backward else "bfloat16 forward"
+            rows[name].append((cost.torch_counts(task, planar), units))
+    print({name: fit(each) for name, each in rows.items()})
+
+
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if len(sys.argv) > 1 else 300)
+    run = fit_bfloat16 if sys.argv[2:] == ["bfloat16"] else main
+    run(float(sys.argv[1]) if len(sys.argv) > 1 else 300)

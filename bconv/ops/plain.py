@@ -7,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bconv.internals import has_memory, is_watched
-from bconv.ops.buffers import recycled
 from bconv.ops.reference.call import Call, Plan, Tensors, is_channels_last, rebuilder
 from bconv.ops.reference.conv import ConvCall
-from bconv.ops.reference.gate import GATES, NONE, gate_gradients, gate_name, gated
+from bconv.ops.reference.gate import GATES, gate_name, gated
 from bconv.ops.reference.linear import LinearCall
 from bconv.ops.reference.pool import PoolCall
 
@@ -74,6 +72,9 @@ def _tuned_way(call: ConvCall) -> Any:
     x, weight = call.x, call.weight_u
     count, outputs, height, width = call.output_shape()
     if max(x.numel(), weight.numel(), count * outputs * height * width) < _SMALLEST_RELAID:
+        return None
+    # Such a layer is bound by memory, and the gate would read a stack's halves with gaps.
+    if call.is_pointwise() and is_channels_last(x) and call.saved_bytes() > 4 << 20:
         return None
     if is_channels_last(weight):
         return _stacked
@@ -144,33 +145,5 @@ def _stacked(call: ConvCall, layout: torch.memory_format | None = None) -> Tenso
         branches = branches.unflatten(2, (height, width))
     else:
         branches = F.conv2d(call.x, weight, bias, call.stride, call.padding, call.dilation)
-    if call.gate != NONE:
-        y = gated(call.gate, branches.chunk(2, 1))
-        return y + call.x if call.residual else y
-    return StackedGate.apply(branches, call.x if call.residual else None)
-
-
-class StackedGate(torch.autograd.Function):
-    """u·v + addend, with u and v the halves of `branches` along its channels.
-
-    Autograd would concatenate the halves' gradients; here they are written side by side at once.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, branches: Tensor, addend: Tensor | None) -> Tensor:
-        ctx.save_for_backward(branches)
-        u, v = branches.chunk(2, 1)
-        out = recycled(torch.empty_like(u))
-        return torch.mul(u, v, out=out) if addend is None else torch.addcmul(addend, u, v, out=out)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-        (branches,) = ctx.saved_tensors
-        u, v = branches.chunk(2, 1)
-        grad_addend = grad if ctx.needs_input_grad[1] else None
-        if torch.is_grad_enabled() or is_watched([grad]) or not has_memory(grad):
-            return torch.cat(gate_gradients(NONE, grad, (u, v)), 1), grad_addend
-        result = recycled(torch.empty_like(branches))
-        for other, out in zip((v, u), result.chunk(2, 1), strict=True):
-            torch.mul(grad, other, out=out)
-        return result, grad_addend
+    y = gated(call.gate, branches.chunk(2, 1))
+    return y + call.x if call.residual else y

@@ -15,8 +15,8 @@ from bconv.ops.reference.call import Plan, is_channels_last
 from bconv.ops.reference.conv import ConvCall
 from bconv.ops.reference.gate import GATES
 
-# How much faster PyTorch is in bfloat16 than in float32. The kernels compute in float32.
-_BFLOAT16_SPEEDUP = 8 if _cpu.HAS_MATRIX_UNIT else 1.6 if _cpu.HAS_BFLOAT16_DOT else 0.7
+# From this size on, torch's results come as fresh pages, whose faults outweigh a 1×1 layer.
+_FRESH_PAGES_BYTES = 32 << 20
 
 
 def prepare(call: ConvCall, training: bool, forced: bool) -> Plan | None:
@@ -28,8 +28,7 @@ def prepare(call: ConvCall, training: bool, forced: bool) -> Plan | None:
     schedules = [schedule for task in tasks if (schedule := choose_schedule(task))]
     if not tasks or len(schedules) < len(tasks):
         return None
-    rival = _BFLOAT16_SPEEDUP if call.x.dtype == torch.bfloat16 else 1
-    if not forced and expected_gain(tasks, schedules, call.groups) <= rival:
+    if not forced and expected_gain(tasks, schedules, call) <= 1:
         return None
     return Plan(forward_pass(call, schedules[0]), backward_pass(call, schedules[-1]))
 
@@ -41,6 +40,10 @@ def _suits_torch(call: ConvCall) -> bool:
     if max(outputs, inputs) <= 2 and rows * columns <= 49 and call.x.dtype == torch.float32:
         return True
     # A 1×1 layer is one matrix product, and torch's needs no staging.
+    if not call.is_pointwise() or call.saved_bytes() >= _FRESH_PAGES_BYTES:
+        return False
+    if call.x.dtype == torch.bfloat16:
+        return _cpu.HAS_BFLOAT16_DOT and is_channels_last(call.x)
     return is_one_product(call) and (is_channels_last(call.x) or not native.outruns_blas())
 
 

@@ -6,9 +6,14 @@ bench/fit_costs.py; only their ratios matter, and they are the same on every mac
 
 from collections.abc import Mapping
 
+import torch
+from torch import Tensor
+
+from bconv import _cpu
 from bconv.ops.cpu import direct, native, spectral
 from bconv.ops.cpu.shapes import Schedule, Task, parts
 from bconv.ops.cpu.sharing import missed
+from bconv.ops.reference.call import is_channels_last
 
 WEIGHTS: Mapping[str, Mapping[str, float]] = {
     "spectral forward": {
@@ -100,6 +105,23 @@ WEIGHTS: Mapping[str, Mapping[str, float]] = {
         "filters": 149.0,
         "calls": 816000.0,
     },
+    # On a processor with bfloat16 dot products.
+    "bfloat16 forward": {
+        "products": 0.0852,
+        "reordered": 3.79,
+        "uncached_pixels": 1.8,
+        "filters": 12.6,
+        "calls": 131000.0,
+    },
+    "bfloat16 backward": {
+        "products": 0.195,
+        "ragged_products": 0.1,
+        "strided_products": 0.0926,
+        "reordered": 10.8,
+        "uncached_pixels": 18.0,
+        "filters": 22.7,
+        "calls": 287000.0,
+    },
 }
 
 
@@ -107,7 +129,7 @@ def counts(task: Task, schedule: Schedule | None) -> tuple[str, dict[str, float]
     """The name of the weights that apply, and what they apply to. None stands for PyTorch."""
     direction = "backward" if task.backward else "forward"
     if schedule is None:
-        return f"torch {direction}", _torch_counts(task)
+        return f"torch {direction}", torch_counts(task)
     if schedule.direct:
         return f"direct {direction}", direct.counts(task, schedule)
     return f"spectral {direction}", spectral.counts(task, schedule)
@@ -118,7 +140,19 @@ def cost(task: Task, schedule: Schedule | None) -> float:
     return sum(weight * counted[key] for key, weight in WEIGHTS[name].items())
 
 
-def _torch_counts(task: Task) -> dict[str, float]:
+def torch_cost(task: Task, x: Tensor) -> float:
+    """The kernels compute in float32 whatever x's type, but PyTorch may not."""
+    if x.dtype == torch.float32:
+        return cost(task, None)
+    if _cpu.HAS_MATRIX_UNIT or not _cpu.HAS_BFLOAT16_DOT:
+        return cost(task, None) / (8 if _cpu.HAS_MATRIX_UNIT else 0.7)
+    counted = torch_counts(task, planar=not is_channels_last(x))
+    weights = WEIGHTS["bfloat16 backward" if task.backward else "bfloat16 forward"]
+    # A near tie goes to PyTorch.
+    return sum(weight * counted[key] for key, weight in weights.items()) / 1.1
+
+
+def torch_counts(task: Task, planar: bool = False) -> dict[str, float]:
     # PyTorch keeps to the widest vectors, and the branches share them.
     shape, lanes = task.shape, native.lanes()
     inputs, outputs = parts(shape.inputs, lanes), parts(shape.branches * shape.outputs, lanes)
@@ -132,7 +166,9 @@ def _torch_counts(task: Task) -> dict[str, float]:
     return {
         "products": products,
         "ragged_products": products * (inputs * lanes / shape.inputs - 1),
+        "strided_products": products * (shape.rows.stride * shape.columns.stride > 1),
         "pixels": vectors,
+        "reordered": vectors * planar,
         "values": shape.pixels() * shape.branches * shape.outputs,
         "uncached_pixels": vectors * missed(4 * lanes * vectors),
         "filters": filters,

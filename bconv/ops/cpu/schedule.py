@@ -4,8 +4,9 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from bconv.ops.cpu import direct, spectral
-from bconv.ops.cpu.cost import cost
+from bconv.ops.cpu.cost import cost, torch_cost
 from bconv.ops.cpu.shapes import WORKSPACE_BYTES, Schedule, Task
+from bconv.ops.reference.conv import ConvCall
 
 
 @functools.lru_cache(maxsize=4096)
@@ -23,10 +24,8 @@ def candidate_schedules(task: Task) -> Iterator[Schedule]:
     )
 
 
-def expected_gain(tasks: Sequence[Task], schedules: Sequence[Schedule], groups: int) -> float:
-    """Over PyTorch in float32."""
-    # PyTorch takes all groups in one call, as it would a larger batch.
-    whole = [
-        task._replace(shape=task.shape._replace(batch=task.shape.batch * groups)) for task in tasks
-    ]
-    return sum(cost(task, None) for task in whole) / (groups * sum(map(cost, tasks, schedules)))
+def expected_gain(tasks: Sequence[Task], schedules: Sequence[Schedule], call: ConvCall) -> float:
+    """Over PyTorch, which takes all groups in one call, as it would a larger batch."""
+    whole = [t._replace(shape=t.shape._replace(batch=t.shape.batch * call.groups)) for t in tasks]
+    theirs = sum(torch_cost(task, call.x) for task in whole)
+    return theirs / (call.groups * sum(map(cost, tasks, schedules)))
