@@ -18,6 +18,11 @@ TOLERANCES = {
 }
 
 
+def sigmoid(u):
+    """The slope of torch's own cancels to zero above 37, even in float64."""
+    return F.logsigmoid(u).exp()
+
+
 def gelu(u):
     """torch's own cancels to zero below −8, even in float64."""
     return u * torch.erfc(-u / 2**0.5) / 2
@@ -26,7 +31,7 @@ def gelu(u):
 GATES = {
     None: lambda u: u,
     "relu": F.relu,
-    "sigmoid": F.sigmoid,
+    "sigmoid": sigmoid,
     "silu": lambda u: u * u.sigmoid(),
     "gelu": gelu,
 }

@@ -40,7 +40,8 @@ def find(kind: Any, tensors: Any, options: tuple[Any, ...], needs: Any = None) -
         return _find_unusual(kind, tensors, options, needs)
     found = _prepare(_checked(kind, tensors, options), needs)
     # What is chosen during a capture may be a makeshift, and a tensor could change in the key.
-    if not is_capturing(tensors[0].device) and Tensor not in map(type, options):
+    numbers = [n for option in options for n in (option if type(option) is tuple else [option])]
+    if not is_capturing(tensors[0].device) and Tensor not in map(type, numbers):
         remember(key, found)
     return found
 

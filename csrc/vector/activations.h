@@ -13,13 +13,15 @@ BCONV_INLINE Vec polynomial(Vec x, const float (&coefficients)[N]) {
   return sum;
 }
 
-// Of x ≤ 0, as 2ⁿ·exp(r) with |r| ≤ ln 2 / 2. What would be subnormal is zero.
+// Of x ≤ 0, as 2ⁿ·exp(r) with |r| ≤ ln 2 / 2.
 BCONV_INLINE Vec exponential(Vec x) {
   constexpr float kRounder = 0x1.8p23f;  // leaves n in a sum's low bits
   constexpr float kFit[] = {1, 0.99999971f, 0.49999151f, 0.16667637f, 0.04189773f, 0.00829015f};
   const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
-  return x < -87 ? Vec{} : polynomial(r, kFit) * Vec((IntVec(shifted) << 23) + 0x3f800000);
+  // 2ⁿ⁺⁶⁴ is a normal number even where the result is not.
+  const Vec power = Vec((IntVec(shifted) << 23) + ((127 + 64) << 23));
+  return x < -104 ? Vec{} : polynomial(r, kFit) * power * 0x1p-64f;
 }
 
 struct NoGate {

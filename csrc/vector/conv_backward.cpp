@@ -42,6 +42,16 @@ class BackwardPass : SpectralPass {
       bias_sums_.reserve(arena, args.teams, output_planes());
     });
     bias_sums_.clear(args.teams);
+    if (!wants_weights_) return;
+    g_size_ = typical_size(tiling_, output_planes(), [&](const Tile& tile, Index plane, Vec* to) {
+      read_plane(tile, plane, tile.rows.outputs / 2, 0, tile.columns.outputs, to);
+      return tile.columns.outputs;
+    });
+    x_size_ = typical_size(tiling_, input_planes_, [&](const Tile& tile, Index plane, Vec* to) {
+      if (!tile.rows.inputs) return Index{0};
+      gather_pixels(args.x, input_run(tile, plane, tile.rows.inputs / 2), to);
+      return tile.columns.inputs;
+    });
   }
 
   void run() const {
@@ -125,9 +135,11 @@ class BackwardPass : SpectralPass {
     for (Index v = 0; v < slice.vectors; ++v) {
       const Index filter = (slice.first_vector + v) * filter_rows_ + row;
       energies_[filter] = from.at(v, energy_bin_)->re + (accumulate ? energies_[filter] : Vec{});
-      doubted_[filter] = checks[v].has_doubts(geometry_, root_of(energies_[filter]));
+      doubted_[filter] = checks[v].has_doubts(geometry_, terms_of(filter));
     }
   }
+
+  Vec terms_of(Index filter) const { return root_of(energies_[filter]) * g_size_ * x_size_; }
 
   void repair_weights() const {
 #pragma omp for schedule(static, 1) nowait
@@ -137,7 +149,7 @@ class BackwardPass : SpectralPass {
                        area_, tap_repairs_.mine());
       for (int lane = 0; lane < lanes_in_use(outputs_, plane / branches_); ++lane) {
         const Index filter = vector * filter_rows_ + plane * kLanes + lane;
-        if (doubted_[filter]) repair.add(lane, root_of(energies_[filter]));
+        if (doubted_[filter]) repair.add(lane, terms_of(filter));
       }
       repair.run(
           tiling_, 0, tiling_.images * tiling_.per_image(),
@@ -184,7 +196,7 @@ class BackwardPass : SpectralPass {
     for (Index tile = 0; tile < block.tiles && wants_weights_; ++tile) {
       for (Index plane = 0; plane < input_planes_; ++plane) {
         Vec& norm = x.at(tile, plane)->re;
-        norm = energy(norm, unit(block, tile));
+        norm = energy(norm, float(double(unit(block, tile)) / g_size_ / x_size_));
       }
     }
   }
@@ -283,6 +295,7 @@ class BackwardPass : SpectralPass {
   FilterSpectra filters_, grad_filters_;
   ChunkedProducts chunks_;
   BiasSums bias_sums_;
+  float g_size_ = 1, x_size_ = 1;
   // For each vector of inputs and each row of the filters' matrices.
   Vec* energies_ = nullptr;
   bool* doubted_ = nullptr;

@@ -2,8 +2,11 @@
 //
 // A pixel is inexact if, summed over its channels, the squared error that the noise causes exceeds
 // tolerance² times the squared result. For gate(u)·v that error is gate(u)·noise(v) and
-// gate′(u)·v·noise(u). A single value is near zero if the noise alone could have made it. A NaN or
-// an infinity, in the values or in their noise, fails the first test.
+// gate′(u)·v·noise(u). A NaN or an infinity, in the values or in their noise, fails that test.
+//
+// A single value is faint if the noise alone could have made it. The backward pass multiplies by
+// each branch's values, and may weigh one channel alone. So where two neighbours in a branch are
+// both dim, as seldom happens by chance, all of the row's dim values count as faint.
 #pragma once
 
 #include "activations.h"
@@ -26,19 +29,19 @@ class RowCheck {
            float tolerance)
       : gated(gate != Gate::kNone),
         vectors(vectors),
-        near_zero_(kPeak * tolerance * kPeak * tolerance) {
+        near_zero_(kPeak * tolerance * kPeak * tolerance),
+        dim_(kDim * tolerance * kDim * tolerance) {
     for (Index v = 0; v < vectors; ++v) weights_[v] = Vec{} + 1;
     for (Index branch = 0; branch < branches; ++branch) {
       Vec levels[kGroupVectors];
       for (Index v = 0; v < vectors; ++v) {
         const Index plane = v * branches + branch;
-        // Adding a bias rounds too, and so does a sigmoid, which is ½ at zero.
-        const float half = branch == 0 && gate == Gate::kSigmoid;
-        const Vec noise = noises[plane].value(),
-                  least = 0x1p-24f * (magnitude(biases[plane]) + half);
+        // A sigmoid is ½ + u/4 near zero, so there it is u + 2 that must stand out from the noise.
+        const Vec bias = biases[plane] + (branch == 0 && gate == Gate::kSigmoid ? 2.0f : 0.0f);
+        const Vec noise = noises[plane].value(), least = 0x1p-24f * magnitude(bias);
         levels[v] = noise < least ? least : noise;
         scales_[plane] = levels[v] == 0 ? Vec{} : tolerance / levels[v];
-        offsets_[plane] = levels[v] == 0 ? Vec{} + kExact : biases[plane] * scales_[plane];
+        offsets_[plane] = levels[v] == 0 ? Vec{} + kExact : bias * scales_[plane];
         if (branch == 0) u_biases_[v] = biases[plane];
         finite &= !any(!(noise < kInfinity));
       }
@@ -58,7 +61,7 @@ class RowCheck {
 
   struct Findings {
     Pixels inexact;
-    bool any_near_zero;
+    float faint;  // the squared ratio below which a value is faint; zero if none is
   };
 
   template <class G, int Branches>
@@ -74,17 +77,27 @@ class RowCheck {
         inexact |= check<G, Branches, kAtOnce>(lines.from(first), least) << first;
       }
     }
-    return {inexact, any((least[0] < near_zero_) | (least[1] < near_zero_))};
+    return {inexact, any(least[1] < dim_) ? dim_ : any(least[0] < near_zero_) ? near_zero_ : 0};
   }
 
-  IntVec near_zero(Index plane, Vec value) const {
+  // Before its bias.
+  IntVec is_faint(Index plane, Vec value, float limit) const {
     const Vec ratio = value * scales_[plane] + offsets_[plane];
-    return ratio * ratio < near_zero_;
+    return ratio * ratio < limit;
+  }
+  IntVec is_near_zero(Index plane, Vec value) const { return is_faint(plane, value, near_zero_); }
+
+  // Whether a part of a value's sum is too large to be faint, so that any sum would round as much.
+  IntVec stands_out(Index plane, Vec part, float limit) const {
+    const Vec ratio = part * scales_[plane];
+    return ratio * ratio >= limit;
   }
 
  private:
   // The largest noise in a tile, over its root mean square.
   static constexpr float kPeak = 64;
+  // Above this many times its noise, a value is accurate enough for the gradients.
+  static constexpr float kDim = 4096;
   static constexpr int kAtOnce = min(8, kLanes);
   // The ratio of a lane without noise.
   static constexpr float kExact = 1e3f;
@@ -101,12 +114,14 @@ class RowCheck {
   }
 
   // In ratios a and b of a value to noise / tolerance, which keeps all squares within range.
+  // `least` gets the smallest square of a value, and of two neighbours.
   template <class G, int Branches, int Count>
   BCONV_INLINE Pixels check(Lines lines, Vec (&least)[2]) const {
     Vec margins[Count] = {};
     for (Index v = 0; v < vectors; ++v) {
       const Index first = v * Branches, last = first + Branches - 1;
       const Line us = lines(first), vs = lines(last);
+      Vec before{};
       unroll<Count>([&](int j) BCONV_INLINE_LAMBDA {
         const Vec a = us[j] * scales_[first] + offsets_[first], aa = a * a;
         Vec margin = aa, smaller = aa;
@@ -124,7 +139,12 @@ class RowCheck {
           // A closed gate must not hide an overflow.
           margin = (Branches == 2 ? net * bb - signal * signal : net) + 0 * a;
         }
-        least[j % 2] = least[j % 2] < smaller ? least[j % 2] : smaller;
+        least[0] = least[0] < smaller ? least[0] : smaller;
+        if constexpr (Branches == 2 || !std::is_same_v<G, NoGate>) {
+          if (j % 2 || Count == 1)
+            least[1] = least[1] < before + smaller ? least[1] : before + smaller;
+          before = smaller;
+        }
         margins[j] += weights_[v] * margin;
       });
     }
@@ -132,7 +152,7 @@ class RowCheck {
     return lane_bits(!((sums >= needed_) & (sums < kInfinity))) & ((1 << Count) - 1);
   }
 
-  const float near_zero_;
+  const float near_zero_, dim_;
   float needed_;
   Vec scales_[kGroupPlanes], offsets_[kGroupPlanes], weights_[kGroupVectors],
       u_biases_[kGroupVectors];

@@ -235,6 +235,11 @@ class StemBackwardPass : StemPass {
       sums_.reserve(arena, args.threads, filters_size());
       repairs_.reserve(arena, args.threads, TapRepair::scratch_size(taps_, area_));
     });
+    grad_size_ = typical_size(tiling_, vectors_, [&](const Tile& tile, Index vector, Vec* to) {
+      const Run run{tile.image, vector, args.grad.height / 2, 0, min(args.grad.width, kLongestRun)};
+      gather_pixels(args.grad, run, to);
+      return run.length;
+    });
   }
 
   void run() const {
@@ -290,7 +295,7 @@ class StemBackwardPass : StemPass {
                       scale_, from, false, [&](Index, Index i, Index j, Vec tap) {
                         return check.see(geometry, i, j, tap);
                       });
-      terms[colour] = root_of(from.at(0, energy_bin_)->re);
+      terms[colour] = root_of(from.at(0, energy_bin_)->re) * grad_size_;
       doubts |= check.has_doubts(geometry, terms[colour]);
     }
     if (!doubts) return;
@@ -328,7 +333,8 @@ class StemBackwardPass : StemPass {
         sum = add_product(sum, colours[colour], bin, grad);
       });
     };
-    add(energy_bin_, {energy(norms[0].value()) + energy(norms[1].value()), Vec{}});
+    const float scale = 1 / grad_size_;
+    add(energy_bin_, {energy(norms[0].value(), scale) + energy(norms[1].value(), scale), Vec{}});
     for (Index column = 0; column < transform.columns(); ++column) {
       const Index first = transform.first_bin(column), end = transform.first_bin(column + 1);
       Complex grad[kLargestTransform + 2];
@@ -338,6 +344,7 @@ class StemBackwardPass : StemPass {
   }
 
   const StemBackward& args_;
+  float grad_size_;
   PerThread<Complex> sums_;
   PerThread<Vec> repairs_;
 };

@@ -11,6 +11,23 @@
 
 namespace bconv::BCONV_ISA {
 
+// The largest size in a few rows, which read(tile, plane, to) gives and counts; or 1. Energies
+// that add up over a pass take it as their unit, so that tiny and huge values stay in range.
+template <class Read>
+float typical_size(const Tiling& tiling, Index planes, Read&& read) {
+  constexpr Index kSamples = 4;
+  Vec most{};
+  for (Index i = 0; i < kSamples * planes; ++i) {
+    Staging row;
+    const Index tiles = tiling.images * tiling.per_image();
+    const Index length =
+        read(tiling[tiles * (2 * (i / planes) + 1) / (2 * kSamples)], i % planes, row);
+    for (Index j = 0; j < length; ++j) most = magnitude(row[j]) > most ? magnitude(row[j]) : most;
+  }
+  const float size = largest(most);
+  return size > 0x1p-126f && size < kInfinity ? size : 1;
+}
+
 // What the checks need to know of a pass.
 struct TapGeometry {
   TapGeometry(const Tiling& tiling, Index tiles, Index area)
@@ -94,14 +111,16 @@ class TapRepair {
       add_tile(tiling, tiling[number], read_grad, read_input);
       Tap* kept = taps_;
       for (const Tap* tap = taps_; tap != end_; ++tap) {
-        if (tap->inexact || (tap->near_zero & lane_bits(tap->value() == 0))) *kept++ = *tap;
+        const Vec value = tap->value();
+        if (!any(value == value)) {
+          write(*tap);  // no term can change it now
+        } else if (tap->inexact || (tap->near_zero & lane_bits(value == 0))) {
+          *kept++ = *tap;
+        }
       }
       end_ = kept;
     }
-    for (const Tap* tap = taps_; tap != end_; ++tap) {
-      const Run place{first_output_ + tap->lane, input_vector_, tap->row, tap->column, 1};
-      write_pixels(bank_, place, [&](Index) { return tap->value(); });
-    }
+    for (const Tap* tap = taps_; tap != end_; ++tap) write(*tap);
     finish_streams();
   }
 
@@ -117,6 +136,11 @@ class TapRepair {
     Vec value() const { return __builtin_convertvector(sum, Vec); }
   };
 
+  void write(const Tap& tap) const {
+    const Run place{first_output_ + tap.lane, input_vector_, tap.row, tap.column, 1};
+    write_pixels(bank_, place, [&](Index) { return tap.value(); });
+  }
+
   template <class Visit>
   void each_tap(int lane, Visit&& visit) const {
     for (Index row = 0; row < bank_.height; ++row) {
@@ -130,6 +154,13 @@ class TapRepair {
                 ReadInput& read_input) {
     const Reach rows = tiling.rows.reach(tile.rows), columns = tiling.columns.reach(tile.columns);
     const Index width = tile.columns.inputs;
+    // The outputs at which each column of taps meets an input.
+    Index firsts[kLargestTransform] = {}, counts[kLargestTransform] = {};
+    for (Index column = 0; column < columns.taps; ++column) {
+      for (Index j = tile.columns.outputs - 1; j >= 0; --j) {
+        if (columns.source(j, column) >= 0) firsts[column] = j, ++counts[column];
+      }
+    }
     std::uint64_t rows_read = 0;
     for (Index i = 0; i < tile.rows.outputs; ++i) {
       Staging g;
@@ -144,12 +175,17 @@ class TapRepair {
         Vec* const x = x_ + source_row * width;
         if (!(rows_read >> source_row & 1)) read_input(tile, source_row, x);
         rows_read |= std::uint64_t{1} << source_row;
-        Vec sum{};
-        for (Index j = 0; j < tile.columns.outputs; ++j) {
-          const Index source = columns.source(j, tap->column);
-          if (source >= 0) sum += reinterpret_cast<const float*>(g + j)[tap->lane] * x[source];
+        const Index first = firsts[tap->column], count = counts[tap->column];
+        const float* factors = reinterpret_cast<const float*>(g + first) + tap->lane;
+        const Vec* inputs = x + (count ? columns.source(first, tap->column) : 0);
+        Vec sums[2] = {};
+        for (Index j = 0; j + 1 < count; j += 2) {
+          sums[0] += factors[j * kLanes] * inputs[j * columns.stride];
+          sums[1] += factors[(j + 1) * kLanes] * inputs[(j + 1) * columns.stride];
         }
-        tap->sum += __builtin_convertvector(sum, Doubles);
+        if (count % 2)
+          sums[0] += factors[(count - 1) * kLanes] * inputs[(count - 1) * columns.stride];
+        tap->sum += __builtin_convertvector(sums[0] + sums[1], Doubles);
       }
     }
   }

@@ -31,9 +31,14 @@ def network():
     )
 
 
+def weights_first(model):
+    """The same order for a model and for its plain form."""
+    return sorted(model.parameters(), key=lambda parameter: parameter.dim() == 1)
+
+
 def results(model, run, x):
     y = run(x)
-    gradients = torch.autograd.grad(y.square().sum(), list(model.parameters()))
+    gradients = torch.autograd.grad(y.square().sum(), weights_first(model))
     return y, torch.cat([gradient.flatten() for gradient in gradients])
 
 
@@ -132,7 +137,7 @@ def ddp_rank(rank, store, model, x):
     expected = results(model, model, x)[1]
     wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
     (2 * wrapped(x.chunk(2)[rank]).square().sum()).backward()
-    assert_close(torch.cat([p.grad.flatten() for p in wrapped.parameters()]), expected)
+    assert_close(torch.cat([p.grad.flatten() for p in weights_first(wrapped)]), expected)
     distributed.destroy_process_group()
 
 

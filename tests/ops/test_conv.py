@@ -135,6 +135,13 @@ def test_unbatched_and_empty(backend):
     assert not any(gradient.any() for gradient in gradients)
 
 
+def test_options_may_be_tensors_that_change():
+    inputs, padding = tensors(1, 2, 2, (5, 5), (3, 3)), torch.tensor(2)
+    for side in (7, 5):
+        assert bconv2d(*inputs, padding=(padding, padding)).shape[2:] == (side, side)
+        padding -= 1
+
+
 def test_backward_twice(backend):
     inputs = [t.requires_grad_() for t in tensors(2, 4, 4, (8, 9), (3, 3))]
     loss = bconv2d(*inputs, padding=1, residual=True).sum()

@@ -179,6 +179,15 @@ def test_every_region_is_accurate(backend, spoil, shape, gate):
         assert_accurate_by_region(bconv2d, two_convs, [x, u, v], grad, padding=3)
 
 
+@pytest.mark.parametrize("dimming", [1e-4, 1e-5, 1e-6])
+def test_the_gradient_of_one_dim_channel_among_bright_ones(backend, dimming):
+    (x, u, v), grad = inputs((14, 12), batch=1)
+    x[:, :, 7:] *= dimming
+    biases = 30 * torch.randn(2, 4)
+    biases[:, 0] = grad[:, 1:] = 0
+    assert_accurate_by_region(bconv2d, two_convs, [x, u, v, *biases], grad, padding=2)
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1e22])
 def test_values_whose_squares_are_out_of_range(backend, scale):
     (x, u, _), grad = inputs((14, 12), batch=1)

@@ -155,6 +155,15 @@ def test_frozen_weights_are_packed_once_until_they_are_refreshed(monkeypatch, na
     assert launches(u) == usual
 
 
+def test_frozen_weights_that_are_made_for_each_call_are_not_held():
+    x, u, v = block()
+    with frozen_weights() as weights:
+        for scale in (1, 2, 3):
+            expected = two_convs(x.double(), scale * u.double(), v.double(), **SAME)
+            assert_close(bconv2d(x, scale * u, v, **SAME), expected)
+        assert not weights._replays
+
+
 def test_saved_tensors_may_come_back_in_another_layout():
     def relaid(*tensors, **options):
         with torch.autograd.graph.saved_tensors_hooks(

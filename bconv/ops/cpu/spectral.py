@@ -110,7 +110,7 @@ def _footprint(task: Task, schedule: Schedule) -> tuple[int, int]:
 def _repair_bytes(task: Task, schedule: Schedule) -> int:
     """As in csrc/vector/row_repair.h and tap_check.h."""
     taps, vector = task.lanes * task.shape.taps(), 4 * task.lanes
-    each_thread, shared = max(1 << 20, 2 * taps * vector), 0
+    each_thread, shared = max(1 << 20, taps * vector), 0
     if task.backward:
         each_thread += (schedule.rows.transform * schedule.columns.transform + 3 * taps) * vector
         shared = task.lanes * math.prod(task.planes()) * (vector + 1)

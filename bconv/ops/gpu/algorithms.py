@@ -133,8 +133,10 @@ def _replayed(
 
 def _plan(grad_strides: Any, saved_strides: Any, replay: Replay, reverse: Any = None) -> Plan:
     def forward(tensors: Tensors, out: Tensor, saved: Tensor | None) -> None:
-        weights = frozen.current.get() if saved is None else None
-        (weights.replay_for(replay, tensors) if weights else replay)((*tensors, out, saved))
+        if saved is None and (weights := frozen.current.get()):
+            weights.run(replay, tensors, out)
+        else:
+            replay((*tensors, out, saved))
 
     def backward(tensors: Tensors, grad: Tensor, saved: Tensor, outs: Tensors) -> None:
         reverse((*tensors, _laid_out(grad, grad_strides), _laid_out(saved, saved_strides), *outs))

@@ -1,29 +1,46 @@
 """Weights that are packed and transformed once for many calls."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from bconv.ops.reference.call import Tensors
 
 
 class FrozenWeights:
-    """Holds the weights and their packed forms, whose addresses a CUDA graph may keep."""
+    """Holds the weights' packed forms, whose addresses a CUDA graph may keep."""
 
     def __init__(self) -> None:
         self._replays: dict[tuple[Any, ...], Any] = {}
+        # Those that got weights made for one call, as autocast and parametrisations make them.
+        self._fleeting: set[Any] = set()
 
-    def replay_for(self, replay: Any, tensors: Tensors) -> Any:
-        key = (replay, *[t if t is None else t.data_ptr() for t in tensors[1:]])
-        if key not in self._replays:
+    def run(self, replay: Any, tensors: Tensors, out: Tensor) -> None:
+        key = (replay, *map(id, tensors[1:]))
+        if key not in self._replays and replay not in self._fleeting:
             self._replays[key] = replay.frozen(range(1, len(tensors)))
-        return self._replays[key]
+            for weight in filter(torch.is_tensor, tensors[1:]):
+                weakref.finalize(weight, _thaw, weakref.ref(self), key)
+        # Other objects on the same memory, so that the weights themselves can die.
+        self._replays.get(key, replay)(
+            (*[t if t is None else t.detach() for t in tensors], out, None)
+        )
 
     def refresh(self) -> None:
         """Packs the weights again, after they have changed in place."""
-        for replay in self._replays.values():
+        for replay in [*self._replays.values()]:
             replay.refresh()
+
+
+def _thaw(owner: "weakref.ref[FrozenWeights]", key: tuple[Any, ...]) -> None:
+    if weights := owner():
+        weights._fleeting.add(key[0])
+        weights._replays.pop(key, None)
 
 
 current: ContextVar[FrozenWeights | None] = ContextVar("frozen weights", default=None)

@@ -37,7 +37,6 @@ QUIET_SECONDS = 2.0
 NEAR = 2
 
 _RAW_VARIABLE = os.environ.encodekey(VARIABLE)
-_deciding = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ def decide(call: Any, needs: Sequence[bool]) -> Decision:
     thawed = frozen.current.set(None)
     try:
         notice.start()
-        with _deciding, torch.no_grad(), internals.no_autocast():
+        with torch.no_grad(), internals.no_autocast():
             decision = _try(work, call, needs, eager, deterministic)
     finally:
         notice.cancel()
