@@ -52,7 +52,13 @@ class RowCheck {
     Vec total[1] = {};
     for (Index v = 0; v < vectors; ++v) total[0] += weights_[v] *= weights_[v];
     // Where both branches read zero, the error is the product of their noises.
-    needed_ = gated ? 0 : branches == 2 ? near_zero_ : sum_of_each(total)[0];
+    needed_ = branches == 2 ? near_zero_ : sum_of_each(total)[0];
+    // In a smooth gate's tail, the squares of both signal and error can underflow.
+    if (gated) needed_ = gate == Gate::kRelu ? 0 : 1e-30f;
+    // A saturated sigmoid's slope is off by as much as u is, however large u may be.
+    for (Index v = 0; v < vectors && gate == Gate::kSigmoid; ++v) {
+      if (any(noises[v * branches].value() > kSigmoidNoise)) needed_ = kInfinity;
+    }
   }
 
   const bool gated;
@@ -98,6 +104,8 @@ class RowCheck {
   static constexpr float kPeak = 64;
   // Above this many times its noise, a value is accurate enough for the gradients.
   static constexpr float kDim = 4096;
+  // That of a tile whose u is about 100 throughout.
+  static constexpr float kSigmoidNoise = 3e-5f;
   static constexpr int kAtOnce = min(8, kLanes);
   // The ratio of a lane without noise.
   static constexpr float kExact = 1e3f;

@@ -56,6 +56,14 @@ def test_every_region_beside_a_spike_and_a_blank(backend, gate, branches, spike)
     assert_accurate_by_region(*FUNCTIONS[branches], [x, *weights], padding=3, gate=gate)
 
 
+@pytest.mark.parametrize("bias", [-60, 12])
+def test_a_saturated_sigmoid_beside_a_spike(instruction_set, bias):
+    x, weight = torch.randn(2, 12, 24, 24), torch.randn(12, 12, 7, 7) / 24
+    x[:, 0, 2, 2] = 1e6
+    tensors = [x, weight, torch.full([12], float(bias))]
+    assert_accurate_by_region(conv2d, one_conv, tensors, padding=3, gate="sigmoid")
+
+
 @pytest.mark.parametrize("shape", [(1, 4, 5, 5), (8, 4, 40, 40)], ids=["plain", "stacked"])
 def test_the_layers(shape):
     x = torch.randn(shape, dtype=torch.float64)
