@@ -49,7 +49,8 @@ def _split(line: str, separator: str) -> list[str]:
     (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
     while cells and not cells[-1].strip():
         cells.pop()
-    return cells
+    # A bar may set the labels apart.
+    return [cell for cell in cells if cell != "|"]
 
 
 def _largest_square(rows: dict[int, list[str]]) -> tuple[int, int]:

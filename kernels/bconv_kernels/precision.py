@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,17 +12,18 @@ from torch import Tensor
 
 from .triton_internals import INTERPRETED
 
-
-def _switch(matmul: bool) -> Any:
-    # The older allow_tf32 switches set these too, but reading them can raise once the two mix.
-    return torch.backends.cuda.matmul if matmul else torch.backends.cudnn.conv  # type: ignore[attr-defined]
+_assumed: ContextVar[bool | None] = ContextVar("TF32", default=None)
 
 
 def uses_tf32(like: Tensor, *, matmul: bool = False) -> bool:
     """Whether torch would use TF32 for a convolution, or a matrix product, on such a tensor."""
     if like.dtype != torch.float32 or like.is_cpu:
         return False
-    return bool(_switch(matmul).fp32_precision == "tf32")
+    if (assumed := _assumed.get()) is not None:
+        return assumed
+    # The older allow_tf32 switches set these too, but reading them can raise once the two mix.
+    backends: Any = torch.backends
+    return bool((backends.cuda.matmul if matmul else backends.cudnn.conv).fp32_precision == "tf32")
 
 
 def on_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
@@ -30,17 +32,13 @@ def on_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
 
 
 @contextmanager
-def tf32_switches(*, conv: bool, matmul: bool) -> Iterator[None]:
-    """Set torch's two switches for the length of a block."""
-    switches = (_switch(matmul=False), _switch(matmul=True))
-    before = [switch.fp32_precision for switch in switches]
+def assuming_tf32(tf32: bool) -> Iterator[None]:
+    """In place of torch's switches, which could not be put back as they were."""
+    token = _assumed.set(tf32)
     try:
-        for switch, tf32 in zip(switches, (conv, matmul), strict=True):
-            switch.fp32_precision = "tf32" if tf32 else "ieee"
         yield
     finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
+        _assumed.reset(token)
 
 
 @triton.jit

@@ -10,10 +10,9 @@ from .candidates import conv_candidates, linear_candidates
 from .generation import Generation, assuming
 from .launch import Launch, record
 from .pool import max_pool_backward, max_pool_forward
-from .precision import tf32_switches, uses_tf32
+from .precision import assuming_tf32, uses_tf32
 from .problem import Candidate, conv_problem, linear_problem
-from .stem import stem_backward, stem_forward
-from .stem_unfused import can_unfuse, unfused_stem_backward, unfused_stem_forward
+from .stem_candidates import stem_candidates
 
 PRECISIONS = {
     "tf32": torch.float32,
@@ -47,7 +46,7 @@ def bimpala_workloads(precision: str, batch: int = BATCH, capability: int = 90) 
     """Every candidate for every layer, at one of PRECISIONS."""
     dtype = PRECISIONS[precision]
     tf32 = precision == "tf32"
-    with assuming(Generation(capability)), tf32_switches(conv=tf32, matmul=tf32):
+    with assuming(Generation(capability)), assuming_tf32(tf32):
         return [
             *_stems(batch, dtype),
             *(_pool(batch, side, dtype) for side in (32, 16)),
@@ -68,10 +67,8 @@ def _stems(batch: int, dtype: torch.dtype) -> Iterator[Workload]:
     frames = _empty(torch.uint8, batch, 64, 64, 3)
     weight, bias = _empty(dtype, CHANNELS, 3, KERNEL, KERNEL), _empty(dtype, CHANNELS)
     out, argmax = _map(batch, 32, dtype), _map(batch, 32, torch.uint8)
-    tf32, launchers = uses_tf32(weight), [("fused", stem_forward, stem_backward)]
-    if can_unfuse(frames, weight, tf32):
-        launchers.append(("unfused", unfused_stem_forward, unfused_stem_backward))
-    for name, run_forward, run_backward in launchers:
+    tf32 = uses_tf32(weight)
+    for name, (run_forward, run_backward) in stem_candidates(frames, weight, tf32).items():
         with record() as forward:
             run_forward(frames, weight, bias, *POOL, out, argmax, tf32)
         with record() as backward:

@@ -7,7 +7,6 @@ import pytest
 import torch
 from bconv_kernels import spectral
 from bconv_kernels.generation import Generation, assuming
-from bconv_kernels.precision import tf32_switches
 
 from tests.kernels.support import (
     CHANNELS_LAST,
@@ -145,13 +144,14 @@ def test_tf32_rounds_to_nearest_and_keeps_nan():
 
 @pytest.mark.parametrize("conv", [False, True])
 @pytest.mark.parametrize("matmul", [False, True])
-def test_tf32_follows_torchs_switches(conv, matmul):
+def test_tf32_follows_torchs_switches(monkeypatch, conv, matmul):
     x = torch.empty(1, 1, 1, 1, device="meta")
-    with tf32_switches(conv=conv, matmul=matmul):
-        assert kernels.conv_problem(x, [x]).tf32 == conv
-        assert kernels.linear_problem(x, [x]).tf32 == matmul
-        assert not kernels.conv_problem(x.half(), [x]).tf32
-        assert not kernels.conv_problem(torch.empty(1, 1, 1, 1, device="cpu"), [x]).tf32
+    for switch, on in ((torch.backends.cudnn.conv, conv), (torch.backends.cuda.matmul, matmul)):
+        monkeypatch.setattr(switch, "fp32_precision", "tf32" if on else "ieee")
+    assert kernels.conv_problem(x, [x]).tf32 == conv
+    assert kernels.linear_problem(x, [x]).tf32 == matmul
+    assert not kernels.conv_problem(x.half(), [x]).tf32
+    assert not kernels.conv_problem(torch.empty(1, 1, 1, 1, device="cpu"), [x]).tf32
 
 
 def test_float16_spectra_do_not_overflow():

@@ -58,7 +58,7 @@ def test_a_direct_forward_pass_moves_each_map_once():
 
 
 def test_the_stem_never_holds_its_full_size_map():
-    (stem,) = workloads("bfloat16", "fused")
+    (stem,) = workloads("bfloat16", "triton")
     largest = max(tensor.numel() for launch in stem.launches for tensor in launch.tensors)
     assert largest == 2048 * 32 * 32 * 32
 

@@ -30,7 +30,7 @@ STACKED = "stacked"
 SETTINGS = (
     *(FASTEST, TRITON, PLAIN, STACKED, "unfused"),
     *("direct", "direct-64", "direct-128", "direct-256"),
-    *("spectral", "spectral-128", "spectral-256", "spectral-sliding"),
+    *("spectral", "spectral-128", "spectral-256", "spectral-sliding", "spectral-paired"),
 )
 QUIET_SECONDS = 2.0
 # Sizes this many doublings apart have the same few contenders.
