@@ -168,7 +168,8 @@ def convolve(
         BLOCK_K=block_k,
         # Four warps run a wgmma of 64 rows. A second four leave registers for the epilogue.
         num_warps=8 if tile.rows > 64 else 4,
-        maxnreg=None if generation.reads_shared_operands else MOST_REGISTERS,
+        # Given more, this one tile takes just too many for a second program to fit.
+        maxnreg=None if (tile.rows, block_columns) == (128, 64) else generation.most_registers,
         num_stages=tile.stages,
     )
 

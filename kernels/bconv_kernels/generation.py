@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .launch import MOST_REGISTERS
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -29,6 +31,11 @@ class Generation:
         if self.reads_shared_operands:
             return 227 * 1024
         return (163 if self.capability in (80, 87) else 99) * 1024
+
+    @property
+    def most_registers(self) -> int | None:
+        """A `maxnreg` that keeps ptxas from spilling, for kernels that were tuned without one."""
+        return None if self.reads_shared_operands else MOST_REGISTERS
 
     def fits_twice(self, shared_bytes: int) -> bool:
         """Whether a second program can run while the first waits for memory."""

@@ -19,6 +19,7 @@ from torch import Tensor
 from .entry import job
 from .fourier import RowPlan, Segments
 from .gate import GATE, RELU, Epilogue, Outputs, finish, load_gated
+from .generation import generation_of
 from .indexing import Size, View, empty_channels_last, size_of, unravel, view
 from .launch import Dots, block_for, cdiv, launch
 from .noise import (
@@ -155,6 +156,7 @@ def analyse(
         BLOCK_J=block_j,
         BLOCK_POINTS=table.shape[1],
         num_warps=warps,
+        maxnreg=generation_of(source.device).most_registers,
     )
     return spectrum
 
