@@ -34,7 +34,7 @@ class Direct:
         with together():
             packed = pack_weights(weights, INTERLEAVED, p.groups, p.dtype, p.tf32)
             source = stage(x, p.tf32)
-        epilogue = Epilogue(out, x if p.residual else None, biases, branches)
+        epilogue = Epilogue(out, x if p.residual else None, biases, branches, p.activation.gate)
         convolve(source, packed, p.window, epilogue, self.tile, p.tf32)
 
     def backward(
@@ -63,8 +63,9 @@ class Direct:
             sum_weight_partials(partials, grad_weights, p.groups)
             if grad_x is not None:
                 epilogue = Epilogue(grad_x, grad if p.residual else None)
-                # Behind a gate, a weight that is not finite has spoilt every output's gradient.
-                careful = p.branches == 1 or p.stride != (1, 1) or p.dilation != (1, 1)
+                # Behind u·v, a weight that is not finite has spoilt every output's gradient.
+                bilinear = p.branches == 2 and p.activation.gate == "none"
+                careful = not bilinear or p.stride != (1, 1) or p.dilation != (1, 1)
                 window = p.window.transposed()
                 convolve(gated, packed, window, epilogue, self.tile, p.tf32, careful=careful)
 

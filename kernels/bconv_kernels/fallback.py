@@ -14,9 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activation import Activation
 from .entry import job
 from .fourier import Segments
-from .gate import GATE, Epilogue, Outputs, finish_tile, load_gated
+from .gate import Epilogue, Outputs, finish_tile, load_gated, saved_view
 from .indexing import (
     Size,
     View,
@@ -81,7 +82,7 @@ def sum_taps(
     infinite. `source` is gated by `branches` as GATING says.
     """
     n, h, w, live = place[0][:, None], place[1][:, None], place[2][:, None], place[3][:, None]
-    PITCH: tl.constexpr = 2 * GROUP if GATING == GATE else GROUP
+    PITCH: tl.constexpr = GATING.branches * GROUP
     BLOCKS: tl.constexpr = (GROUP + BLOCK_C - 1) // BLOCK_C
     sums = tl.full((n.shape[0], weights.shape[1]), 0, tl.float32)
     for step in tl.range(WINDOW.height * WINDOW.width * BLOCKS, num_stages=2):
@@ -138,7 +139,7 @@ def _recompute_rows_kernel(
     BLOCK_C: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * GROUP * (2 if GATING == GATE else 1)
+    DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * GROUP * GATING.branches
     program = program.to(INDEX)
     column, rest = block_indices(program, COLUMNS, BLOCK_COLUMNS)
     group, lane = rest % GROUPS, rest // GROUPS
@@ -179,6 +180,7 @@ def _lanes(blocks: int, programs_per_lane: int) -> int:
 def recompute_rows(
     source: Tensor,
     branches: Tensor | None,
+    gating: Activation,
     packed: Tensor,
     window: Window,
     epilogue: Epilogue,
@@ -186,7 +188,7 @@ def recompute_rows(
     segments: Segments,
     tf32: bool,
 ) -> None:
-    """Convolve the rows that `synthesise` has flagged. With `branches`, gate `source` by them."""
+    """Convolve the rows that `synthesise` has flagged. `source` is gated as in `analyse`."""
     (groups, columns, depth), block = packed.shape, BLOCK.value
     group = source.shape[1] // groups
     block_columns = block_for(columns, 16, 64)
@@ -201,7 +203,7 @@ def recompute_rows(
         dots=Dots(steps, block, block_c, block_columns, packed.dtype, tf32),
         idle_tensors=[flags],
         source=view(source),
-        branches=None if branches is None else view(branches),
+        branches=saved_view(branches),
         packed=packed,
         outputs=epilogue.outputs(),
         flags=flags,
@@ -214,7 +216,7 @@ def recompute_rows(
         GROUPS=groups,
         GROUP=group,
         COLUMNS=columns,
-        GATING=0 if branches is None else branches.shape[1] // source.shape[1],
+        GATING=gating,
         ACTIVATION=epilogue.activation,
         TF32=tf32,
         BLOCK_COLUMNS=block_columns,
@@ -228,7 +230,7 @@ def _recompute_taps_kernel(
     program: tl.tensor,
     x: View,
     grad: View,
-    branches: View,
+    branches: View | None,
     flags: tl.tensor,
     partials: tl.tensor,
     pixels: tl.tensor,
@@ -247,6 +249,7 @@ def _recompute_taps_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * CHANNELS
+    BRANCHES: tl.constexpr = GATING.branches
     DTYPE: tl.constexpr = x.data.dtype.element_ty
     o, rest = block_indices(program.to(INDEX), GROUP, BLOCK_O)
     split, lane, group = unravel(rest, lanes, GROUPS)
@@ -258,7 +261,7 @@ def _recompute_taps_kernel(
             k = (lane + turn * lanes) * BLOCK + tl.arange(0, BLOCK)
             tap, i = k[None, :] // CHANNELS, group * CHANNELS + k[None, :] % CHANNELS
             sums: tl.tuple = ()
-            for _ in tl.static_range(GATING):
+            for _ in tl.static_range(BRANCHES):
                 sums += (tl.full((BLOCK, BLOCK_O), 0, tl.float32),)
             for start in tl.range(split * run, last, BLOCK_P, num_stages=1):
                 pixel = start + tl.arange(0, BLOCK_P).to(INDEX)[:, None]
@@ -271,13 +274,13 @@ def _recompute_taps_kernel(
                 c, live = group * GROUP + o[None, :], (pixel < last) & (o < GROUP)[None, :]
                 values = load_gated(grad, branches, n, c, h, w, live, GROUPS * GROUP, GATING)
                 added: tl.tuple = ()
-                for branch in tl.static_range(GATING):
+                for branch in tl.static_range(BRANCHES):
                     gradient = narrow(values[branch], DTYPE, TF32)
                     added += (dot(tl.trans(patches), gradient, sums[branch], TF32),)
                 sums = added
             stored = (k < DEPTH)[:, None] & (o < GROUP)[None, :]
-            for branch in tl.static_range(GATING):
-                own = ((split * GROUPS + group) * GATING + branch) * GROUP + o[None, :]
+            for branch in tl.static_range(BRANCHES):
+                own = ((split * GROUPS + group) * BRANCHES + branch) * GROUP + o[None, :]
                 tl.store(partials + own * DEPTH + k[:, None], sums[branch], stored)
 
 
@@ -302,7 +305,7 @@ def recompute_taps(
         idle_tensors=[flags],
         x=view(x),
         grad=view(grad),
-        branches=view(branches),
+        branches=saved_view(branches),
         flags=flags,
         partials=partials,
         pixels=pixels,
@@ -314,7 +317,7 @@ def recompute_taps(
         GROUPS=p.groups,
         CHANNELS=p.in_channels // p.groups,
         GROUP=group,
-        GATING=p.branches,
+        GATING=p.activation,
         TF32=p.tf32,
         BLOCK_O=block_o,
         BLOCK_P=block_p,

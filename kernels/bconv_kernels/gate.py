@@ -1,10 +1,10 @@
-"""The gate, y = (u + b_u)·(v + b_v) + x or relu(u + b_u) + x, and its gradient.
+"""The gate, y = gate(u + b_u)·(v + b_v) + x or gate(u + b_u) + x, and its gradient.
 
 `finish` is the epilogue of every algorithm, applied to sums that are still in registers.
 
-For the direct kernels, the gated gradient, g·v for u and g·u for v, is written once, channels last,
-in the order (group, branch, channel). Forming it on loading would read three tiles for two at each
-of K² taps, and would send them through registers rather than straight to shared memory.
+For the direct kernels, the gated gradient, g·v·gate′(u) for u and g·gate(u) for v, is written once,
+channels last, in the order (group, branch, channel). Forming it on loading would read three tiles
+for two at each of K² taps, and send them through registers rather than straight to shared memory.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activation import Activation, gate_and_chain
 from .entry import job
 from .indexing import (
     Size,
@@ -21,6 +22,7 @@ from .indexing import (
     address,
     block_indices,
     elementwise_blocks,
+    empty_channels_last,
     pixel_count,
     size_of,
     unravel,
@@ -30,10 +32,10 @@ from .launch import cdiv, contiguous, launch, split_run
 from .precision import narrow
 from .problem import PerBranch, Problem
 
-# The other two activations are numbered by the branches they take.
-IDENTITY = tl.constexpr(0)
-RELU = tl.constexpr(1)
-GATE = tl.constexpr(2)
+
+def saved_view(branches: Tensor | None) -> View | None:
+    """A plain convolution saves a tensor without channels, which no kernel is given."""
+    return None if branches is None or branches.shape[1] == 0 else view(branches)
 
 
 class Outputs(NamedTuple):
@@ -47,27 +49,23 @@ class Outputs(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What becomes of a kernel's sums. With one bias (or None) for each branch, it is the gate."""
+    """What becomes of a kernel's sums. A layer's has one bias (or None) for each branch."""
 
     out: Tensor
     addend: Tensor | None = None
     biases: PerBranch = ()
     branches: Tensor | None = None
+    gate: str = "none"
 
     @property
-    def activation(self) -> int:
-        return len(self.biases)
-
-    @property
-    def sums_per_output(self) -> int:
-        return max(1, self.activation)
+    def activation(self) -> Activation:
+        return Activation(self.gate, max(1, len(self.biases)))
 
     def outputs(self) -> Outputs:
         biases = [None if bias is None else contiguous(bias) for bias in self.biases]
         bias_u, bias_v = biases + [None] * (2 - len(biases))
-        branches = None if self.branches is None else view(self.branches)
         addend = None if self.addend is None else view(self.addend)
-        return Outputs(view(self.out), branches, addend, bias_u, bias_v)
+        return Outputs(view(self.out), saved_view(self.branches), addend, bias_u, bias_v)
 
 
 @triton.jit
@@ -78,7 +76,7 @@ def stacked_channel(
 
     v's is GROUP further. Triton vectorises a remainder only if it is taken of a whole range.
     """
-    PITCH: tl.constexpr = 2 * GROUP if ACTIVATION == GATE else GROUP
+    PITCH: tl.constexpr = ACTIVATION.branches * GROUP
     return index // GROUP % (CHANNELS // GROUP) * PITCH + index % GROUP
 
 
@@ -97,7 +95,7 @@ def finish(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Store what the float32 sums u and v give, and return the branches and the output.
 
-    Only the gate reads v.
+    With one branch, v is not read.
     """
     if outputs.bias_u is not None:
         u += tl.load(outputs.bias_u + c, c < channels, other=0).to(tl.float32)
@@ -106,14 +104,12 @@ def finish(
     if outputs.branches is not None:
         saved = address(outputs.branches, n, c, h, w)
         tl.store(saved, narrow(u, saved.dtype.element_ty, False), live)
-        if ACTIVATION == GATE:
+        if ACTIVATION.branches == 2:
             saved += channels * outputs.branches.channel
             tl.store(saved, narrow(v, saved.dtype.element_ty, False), live)
-    y = u
-    if ACTIVATION == GATE:
-        y = u * v
-    elif ACTIVATION == RELU:
-        y = tl.where(u < 0, 0.0, u)
+    y = gate_and_chain(u, u, ACTIVATION)[0]
+    if ACTIVATION.branches == 2:
+        y *= v
     if outputs.addend is not None:
         y += tl.load(address(outputs.addend, n, c, h, w), live, other=0).to(tl.float32)
     out = address(outputs.out, n, c, h, w)
@@ -134,11 +130,11 @@ def finish_tile(
 ) -> None:
     """Finish sums [pixels, a block of a group's columns], in which the branches alternate."""
     n, h, w, live = place
-    if ACTIVATION == GATE:
+    if ACTIVATION.branches == 2:
         u, v = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
     else:
         u, v = sums, sums
-    GROUP: tl.constexpr = COLUMNS // 2 if ACTIVATION == GATE else COLUMNS
+    GROUP: tl.constexpr = COLUMNS // ACTIVATION.branches
     c = block_indices(block, GROUP, u.shape[1])[0][:, None]
     finish(
         *(outputs, tl.trans(u), tl.trans(v)),
@@ -170,7 +166,7 @@ def _gate_kernel(
     stacked_c = stacked_channel(c, CHANNELS, GROUP, ACTIVATION)
     u = tl.load(address(sums, n, stacked_c, h, w), live).to(tl.float32)
     v = u
-    if ACTIVATION == GATE:
+    if ACTIVATION.branches == 2:
         v = tl.load(address(sums, n, stacked_c + GROUP, h, w), live).to(tl.float32)
     finish(outputs, u, v, n, c, h, w, live, CHANNELS, ACTIVATION)
 
@@ -208,16 +204,17 @@ def load_gated(
 ) -> tl.tuple:
     """The float32 gradient of each branch's sums."""
     g = tl.load(address(grad, n, c, h, w), live, other=0).to(tl.float32)
-    if ACTIVATION == IDENTITY:
+    if ACTIVATION.is_identity:
         gated = (g,)
     else:
         saved = address(branches, n, c, h, w)
         u = tl.load(saved, live, other=0).to(tl.float32)
-        if ACTIVATION == RELU:
-            gated = (tl.where(u <= 0, 0.0, g),)
+        if ACTIVATION.branches == 1:
+            gated = (gate_and_chain(u, g, ACTIVATION)[1],)
         else:
             v = tl.load(saved + CHANNELS * branches.channel, live, other=0).to(tl.float32)
-            gated = g * v, g * u  # type: ignore[assignment]
+            opened, chained = gate_and_chain(u, g * v, ACTIVATION)
+            gated = chained, g * opened  # type: ignore[assignment]
     return gated
 
 
@@ -225,7 +222,7 @@ def load_gated(
 def _gate_gradient_kernel(
     program: tl.tensor,
     grad: View,
-    branches: View,
+    branches: View | None,
     gated: View,
     bias_partials: tl.tensor | None,
     pixels: tl.tensor,
@@ -254,13 +251,13 @@ def _gate_gradient_kernel(
         target = address(gated, n, stacked_c, h, w)
         tl.store(target, narrow(values[0], DTYPE, TF32), live)
         total_u += values[0]
-        if ACTIVATION == GATE:
+        if ACTIVATION.branches == 2:
             tl.store(target + GROUP * gated.channel, narrow(values[1], DTYPE, TF32), live)
             total_v += values[1]
     if bias_partials is not None:
-        partial = bias_partials + split * (ACTIVATION * CHANNELS) + channel
+        partial = bias_partials + split * (ACTIVATION.branches * CHANNELS) + channel
         tl.store(partial, tl.sum(total_u, 1), channel < CHANNELS)
-        if ACTIVATION == GATE:
+        if ACTIVATION.branches == 2:
             tl.store(partial + CHANNELS, tl.sum(total_v, 1), channel < CHANNELS)
 
 
@@ -269,18 +266,19 @@ def gate_gradient(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the sums' gradient, rounded for tl.dot, and if `biased` the biases' in partials."""
     channels, pixels = problem.out_channels, pixel_count(grad)
-    gated = torch.empty_like(branches, dtype=problem.dtype, memory_format=torch.channels_last)
+    shape = (len(grad), problem.branches * channels, *grad.shape[2:])
+    gated = empty_channels_last(grad, shape, problem.dtype)
     block_c, block_p = elementwise_blocks(channels)
     # Without a sum to keep, more and shorter programs hide more latency.
     run, partials = block_p, None
     if biased:
         run = split_run(pixels, block_p, cdiv(channels, block_c), least_steps=1)
-        partials = grad.new_empty(cdiv(pixels, run), branches.shape[1], dtype=torch.float32)
+        partials = grad.new_empty(cdiv(pixels, run), gated.shape[1], dtype=torch.float32)
     launch(
         _gate_gradient_kernel,
         cdiv(channels, block_c) * cdiv(pixels, run),
         grad=view(grad),
-        branches=view(branches),
+        branches=saved_view(branches),
         gated=view(gated),
         bias_partials=partials,
         pixels=pixels,
@@ -288,7 +286,7 @@ def gate_gradient(
         size=size_of(grad),
         CHANNELS=channels,
         GROUP=channels // problem.groups,
-        ACTIVATION=problem.branches,
+        ACTIVATION=problem.activation,
         TF32=problem.tf32,
         BLOCK_C=block_c,
         BLOCK_P=block_p,

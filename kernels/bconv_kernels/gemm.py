@@ -22,7 +22,7 @@ from torch import Tensor
 
 from .entry import job
 from .fallback import sum_taps
-from .gate import IDENTITY, Epilogue, Outputs, finish_tile
+from .gate import Epilogue, Outputs, finish_tile
 from .generation import generation_of
 from .indexing import (
     Dense,
@@ -116,7 +116,7 @@ def _convolve_kernel(
                 WINDOW,
                 CHANNELS=None,
                 GROUP=CHANNELS,
-                GATING=IDENTITY,
+                GATING=ACTIVATION,
                 TF32=TF32,
                 BLOCK_C=16,
             )
@@ -136,6 +136,7 @@ def convolve(
     """Convolve a staged source with packed weights [planes·groups, columns, depth].
 
     If `careful`, a tile with a NaN is summed again without the taps that read outside the source.
+    That is for a gradient, whose epilogue has no gate.
     """
     groups, (columns, depth) = len(packed) // planes, packed.shape[1:]
     pixels = pixel_count(epilogue.out) // planes

@@ -15,6 +15,8 @@ weights' gradient, a pixel is one tap and input channel. A value that the defini
 no signal, but its pixel may. So a value within a few σ of zero fails too: any value in float32, and
 on tensor cores, where up to one in thirty would, only those of `sparse_filters`.
 
+A gate passes u's noise on by its slope, which is taken at its steepest within those few σ.
+
 Each test is an excess of noise over what is allowed, and its sum must be finite and not positive.
 So a NaN fails, and so does a square that overflows. One that underflows counts as too much noise.
 """
@@ -26,8 +28,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activation import gate_and_chain
 from .entry import job
-from .gate import GATE, RELU
 from .indexing import block_indices
 from .launch import block_for, cdiv, launch
 
@@ -98,6 +100,30 @@ def _near_zero(value: tl.tensor, level: tl.tensor, limit: float) -> tl.tensor:
 
 
 @triton.jit
+def _gated_excess(
+    sums: tl.tuple, levels: tl.tuple, results: tl.tuple, limits: Limits, ACTIVATION: tl.constexpr
+) -> tl.tensor:
+    u, v, y = results
+    # A gate that looks shut or saturated may not be: noise could have carried u there.
+    reach = tl.sqrt(levels[0] * (1 / limits.value))
+    ones = tl.full(u.shape, 1, tl.float32)
+    opened, slope = gate_and_chain(u, ones, ACTIVATION)
+    inner = gate_and_chain(u + tl.where(u < 0, reach, -reach), ones, ACTIVATION)[1]
+    slope = tl.where(tl.abs(u) <= reach, 1.0, tl.maximum(tl.abs(slope), tl.abs(inner)))
+    noisy = (levels[0] > 0) & (slope != 0)
+    if ACTIVATION.branches == 2:
+        noisy = (noisy & (v != 0)) | ((levels[1] > 0) & (noisy | (opened != 0)))
+        slope *= v
+        noise = levels[0] * (slope * slope) + levels[1] * (opened * opened)
+        of_u, of_v = sums[0] * slope, sums[1] * opened
+        signal = 0.5 * (of_u * of_u + of_v * of_v)
+    else:
+        of_u = sums[0] * slope
+        noise, signal = levels[0] * (slope * slope), of_u * of_u
+    return noise + tl.where(noisy, LEAST_ENERGY, 0.0) - limits.pixel * tl.minimum(signal, y * y)
+
+
+@triton.jit
 def pixel_excess(
     sums: tl.tuple,
     levels: tl.tuple,
@@ -110,7 +136,9 @@ def pixel_excess(
     Both the sums and the output must stand out: a bias or a residual may hide either's noise.
     """
     u, v, y = results
-    if ACTIVATION == GATE:
+    if ACTIVATION.is_curved or (ACTIVATION.gate == "relu" and ACTIVATION.branches == 2):
+        excess = _gated_excess(sums, levels, results, limits, ACTIVATION)
+    elif ACTIVATION.branches == 2:
         floor = tl.where(tl.minimum(levels[0], levels[1]) > 0, LEAST_ENERGY, 0.0)
         noise = levels[0] * (v * v) + (levels[1] * (u * u) + floor)
         of_u, of_v = sums[0] * v, sums[1] * u
@@ -118,7 +146,7 @@ def pixel_excess(
         excess = noise - limits.pixel * signal
     else:
         signal = tl.minimum(sums[0] * sums[0], y * y)
-        if ACTIVATION == RELU:
+        if ACTIVATION.gate == "relu":
             # A ReLU that is surely shut passes no noise on.
             shut = (u < 0) & ~_near_zero(u, levels[0], limits.value)
             excess = tl.where(shut, 0.0, levels[0] - limits.pixel * signal)
@@ -135,12 +163,26 @@ def fail_near_zero(
 
 
 @triton.jit
-def fail_dim_rows(
-    excess: tl.tensor, value: tl.tensor, level: tl.tensor, exists: tl.tensor, limits: Limits
+def fail_for_gradient(
+    excess: tl.tensor,
+    branch: tl.tuple,
+    exists: tl.tensor,
+    limits: Limits,
+    NUMBER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
-    """A gradient may single out a branch's channel that is too small to count in its pixel."""
-    dim = exists & _near_zero(value, level, limits.channel)
-    return tl.where(tl.sum(dim.to(tl.int32), 1)[:, None] >= 3, _FAILS, excess)
+    """In float32, fail a branch whose noise the output hides but the backward pass would show."""
+    sums, biased, level = branch
+    if ACTIVATION.branches == 2:
+        # A gradient may single out a channel that is too small to count in its pixel.
+        dim = exists & _near_zero(sums, level, limits.channel)
+        excess = tl.where(tl.sum(dim.to(tl.int32), 1)[:, None] >= 3, _FAILS, excess)
+    if NUMBER == 0 and ACTIVATION.gate == "relu":
+        excess = fail_near_zero(excess, biased, level, limits)
+    if NUMBER == 0 and ACTIVATION.is_curved:
+        # In a tail, the slope's relative error is u's absolute one.
+        excess = tl.where(level > limits.channel, _FAILS, excess)
+    return excess
 
 
 @job("chunks")

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .activation import GATES, Activation
 from .indexing import Window
 from .precision import uses_tf32
 
@@ -21,7 +22,10 @@ def any_wanted(gradients: PerBranch) -> bool:
 
 @dataclass(frozen=True)
 class Problem:
-    """A layer's shapes and arithmetic. `branches` is 2 for u·v and 1 for relu(u)."""
+    """A layer's shapes and arithmetic. `branches` is 2 for gate(u)·v and 1 for gate(u).
+
+    `gate` is "none", "relu", "sigmoid", "silu" or "gelu". None means u·v, or relu(u).
+    """
 
     batch: int
     in_channels: int
@@ -36,6 +40,15 @@ class Problem:
     residual: bool = False
     dtype: torch.dtype = torch.float32
     tf32: bool = False
+    gate: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.gate is not None and self.gate not in GATES:
+            raise ValueError(f"gate must be None or one of {', '.join(GATES)}; got {self.gate!r}")
+
+    @property
+    def activation(self) -> Activation:
+        return Activation(self.gate or ("none" if self.branches == 2 else "relu"), self.branches)
 
     @property
     def out_size(self) -> Pair:
@@ -67,6 +80,8 @@ def conv_problem(
     dilation: Sequence[int] = (1, 1),
     groups: int = 1,
     residual: bool = False,
+    *,
+    gate: str | None = None,
 ) -> Problem:
     """Describe a convolution of x [N, C, H, W] under torch's present TF32 setting."""
     batch, in_channels, height, width = x.shape
@@ -85,10 +100,13 @@ def conv_problem(
         residual=residual,
         dtype=x.dtype,
         tf32=uses_tf32(x),
+        gate=gate,
     )
 
 
-def linear_problem(x: Tensor, weights: Sequence[Tensor], residual: bool = False) -> Problem:
+def linear_problem(
+    x: Tensor, weights: Sequence[Tensor], residual: bool = False, *, gate: str | None = None
+) -> Problem:
     """Describe a linear layer on x [rows, in] under torch's present TF32 setting."""
     return Problem(
         x.shape[0],
@@ -100,6 +118,7 @@ def linear_problem(x: Tensor, weights: Sequence[Tensor], residual: bool = False)
         residual=residual,
         dtype=x.dtype,
         tf32=uses_tf32(x, matmul=True),
+        gate=gate,
     )
 
 
@@ -117,7 +136,10 @@ class Candidate(Protocol):
         out: Tensor,
         branches: Tensor | None,
     ) -> None:
-        """Overwrite `out`, and `branches` with u's channels then v's, channels last."""
+        """Overwrite `out`, and `branches` with u's channels then v's, channels last.
+
+        A plain convolution, one branch with the gate "none", takes `branches` without channels.
+        """
 
     def backward(
         self,

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .activation import IDENTITY, Activation
 from .fallback import recompute_rows, recompute_taps
 from .fourier import RowPlan, Segments, Tables, fourier_tables, plan_rows
 from .gate import Epilogue, gate_gradient
@@ -70,15 +71,17 @@ class Spectral:
             tables = fourier_tables(plan, x.device)
             packed = pack_weights(weights, INTERLEAVED, p.groups, p.dtype, p.tf32)
         for number, chunk in enumerate(self._chunks()):
+            source = (x[chunk], None, IDENTITY)
             with together():
                 if number == 0:
                     filters = self._filters(weights, STACKED, tables, packed)
-                inputs = self._analyse(x[chunk], None, tables.inputs, plan.inputs, energies=True)
+                inputs = self._analyse(*source, tables.inputs, plan.inputs, energies=True)
             saved = None if branches is None else branches[chunk]
-            epilogue = Epilogue(out[chunk], x[chunk] if p.residual else None, biases, saved)
+            addend = x[chunk] if p.residual else None
+            epilogue = Epilogue(out[chunk], addend, biases, saved, p.activation.gate)
             product = self._multiply(inputs, filters, self._window, plan.outputs, epilogue.out)
             flags = self._synthesise(product, filters, tables.outputs, plan.outputs, epilogue)
-            recompute_rows(x[chunk], None, packed, p.window, epilogue, flags, plan.outputs, p.tf32)
+            recompute_rows(*source, packed, p.window, epilogue, flags, plan.outputs, p.tf32)
 
     def backward(
         self,
@@ -111,13 +114,14 @@ class Spectral:
             shares, levels = (x.new_empty(shape, dtype=torch.float32) for _ in range(2))
 
         for number, chunk in enumerate(chunks):
-            last, gated = number == len(chunks) - 1, (grad[chunk], branches[chunk])
+            last, source = number == len(chunks) - 1, (x[chunk], None, IDENTITY)
+            gated = (grad[chunk], branches[chunk], p.activation)
             own_totals = None if totals is None else totals[chunk]
             with together():
                 if number == 0 and has_x:
                     filters = self._filters(weights, TRANSPOSED, tables, packed)
                 if has_weights:
-                    inputs = self._analyse(x[chunk], None, tables.inputs, plan.inputs, strict)
+                    inputs = self._analyse(*source, tables.inputs, plan.inputs, strict)
                 gradients = self._analyse(
                     *gated, tables.outputs, plan.outputs, has_x or strict, own_totals
                 )
@@ -189,13 +193,14 @@ class Spectral:
         self,
         source: Tensor,
         branches: Tensor | None,
+        activation: Activation,
         table: Tensor,
         segments: Segments,
         energies: bool,
         totals: Tensor | None = None,
     ) -> Tensor:
         form = (self.plan.points, self.problem.groups, self._dtype, self._tf32)
-        return analyse(source, branches, table, segments, *form, energies, totals)
+        return analyse(source, branches, activation, table, segments, *form, energies, totals)
 
     def _multiply(
         self, source: Tensor, filters: _Filters, window: Window, segments: Segments, like: Tensor
@@ -218,7 +223,7 @@ class Spectral:
         segments: Segments,
         epilogue: Epilogue,
     ) -> Tensor:
-        result = "output" if epilogue.activation else "gradient"
+        result = "output" if epilogue.biases else "gradient"
         limits = limits_for(self._dtype, self._tf32, filters.spectrum.shape[2], result)
         form = (self.problem.groups, self._tf32, self.plan.period)
         return synthesise(product, table, segments, epilogue, *form, limits, filters.sparse)

@@ -33,14 +33,15 @@ class Stacked:
         with together():
             stacked, source = self._stack(weights), stage(x, tf32=False)
         # With one group the sums are the branches, but for their biases.
-        kept = branches if p.groups == 1 else None
+        kept = branches if p.groups == 1 and not p.activation.is_identity else None
         sums = (
             empty_channels_last(x, (p.batch, len(stacked), *p.out_size)) if kept is None else kept
         )
         self._call(self._product, sums, source, stacked)
         if kept is not None and not any_wanted(biases):
             branches = None
-        apply_epilogue(sums, Epilogue(out, x if p.residual else None, biases, branches), p.groups)
+        epilogue = Epilogue(out, x if p.residual else None, biases, branches, p.activation.gate)
+        apply_epilogue(sums, epilogue, p.groups)
 
     def backward(
         self,

@@ -16,9 +16,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from .activation import Activation
 from .entry import job
 from .fourier import RowPlan, Segments
-from .gate import GATE, RELU, Epilogue, Outputs, finish, load_gated
+from .gate import Epilogue, Outputs, finish, load_gated, saved_view
 from .generation import generation_of
 from .indexing import Size, View, empty_channels_last, size_of, unravel, view
 from .launch import Dots, block_for, cdiv, launch
@@ -26,7 +27,7 @@ from .noise import (
     LEAST_ENERGY,
     Limits,
     energy,
-    fail_dim_rows,
+    fail_for_gradient,
     fail_near_zero,
     fails,
     pixel_excess,
@@ -69,7 +70,7 @@ def _analyse_kernel(
 ) -> None:
     DTYPE: tl.constexpr = spectrum.dtype.element_ty
     ROWS: tl.constexpr = BLOCK_LINES * BLOCK_C
-    PITCH: tl.constexpr = 2 * CHANNELS if ACTIVATION == GATE else CHANNELS
+    PITCH: tl.constexpr = ACTIVATION.branches * CHANNELS
     first = program.to(INDEX) * BLOCK_LINES
     row = tl.arange(0, ROWS)[:, None]
     line = first + row // BLOCK_C
@@ -84,7 +85,7 @@ def _analyse_kernel(
         c = start + row % BLOCK_C
         live = (line < count) & (c < CHANNELS)
         values = load_gated(source, branches, n, c, h, w, live & exists, CHANNELS, ACTIVATION)
-        stacked_c = c + c // GROUP * GROUP if ACTIVATION == GATE and GROUP < CHANNELS else c
+        stacked_c = c + c // GROUP * GROUP if PITCH > CHANNELS and GROUP < CHANNELS else c
         target = spectrum + ((point.to(INDEX) * count + line) * PITCH + stacked_c)
         place = line * PITCH + stacked_c
         energies = spectrum + (tl.cast(points, INDEX) * count * PITCH + place)
@@ -110,6 +111,7 @@ def new_spectrum(
 def analyse(
     source: Tensor,
     branches: Tensor | None,
+    activation: Activation,
     table: Tensor,
     segments: Segments,
     points: int,
@@ -119,13 +121,11 @@ def analyse(
     energies: bool,
     totals: Tensor | None = None,
 ) -> Tensor:
-    """Transform `source`, rounded for tl.dot. With `branches`, it is a gradient to gate by them.
+    """Transform `source`, rounded for tl.dot. A gradient is gated by `activation` at `branches`.
 
     `energies` adds their plane. `totals`, float32 [lines, channels], takes each segment's sum.
     """
-    channels = source.shape[1]
-    activation = 0 if branches is None else branches.shape[1] // channels
-    results = max(1, activation)
+    channels, results = source.shape[1], activation.branches
     spectrum = new_spectrum(source, points + energies, results * channels, segments, dtype)
     count = spectrum.shape[2] * spectrum.shape[3]
     block_rows, warps = _blocking(dtype, tf32, results * table.shape[1])
@@ -137,7 +137,7 @@ def analyse(
         programs,
         dots=Dots(products, block_rows, block_j, table.shape[1], dtype, tf32),
         source=view(source),
-        branches=None if branches is None else view(branches),
+        branches=saved_view(branches),
         table=table,
         spectrum=spectrum,
         totals=totals,
@@ -190,7 +190,7 @@ def _synthesise_kernel(
 ) -> None:
     DTYPE: tl.constexpr = spectrum.dtype.element_ty
     ROWS: tl.constexpr = BLOCK_LINES * BLOCK_C
-    SUMS: tl.constexpr = 2 if ACTIVATION == GATE else 1
+    SUMS: tl.constexpr = ACTIVATION.branches
     first = program.to(INDEX) * BLOCK_LINES
     row = tl.arange(0, ROWS)[:, None]
     # Here each group has lines of its own.
@@ -243,10 +243,9 @@ def _synthesise_kernel(
             if sparse is not None:
                 strict = tl.load(sparse + c * SUMS + branch, live, other=0) != 0
                 level = tl.where(strict, level, 0.0)
-            elif ACTIVATION == GATE:
-                excess = fail_dim_rows(excess, sums[branch], level, exists, limits)
-            elif ACTIVATION == RELU:
-                excess = fail_near_zero(excess, results[0], level, limits)
+            else:
+                own = sums[branch], results[branch], level
+                excess = fail_for_gradient(excess, own, exists, limits, branch, ACTIVATION)
             excess = fail_near_zero(excess, sums[branch], level, limits)
         excesses += tl.sum(tl.reshape(excess, (BLOCK_LINES, BLOCK_C, BLOCK_J)), 1)
 
@@ -281,7 +280,7 @@ def synthesise(
     block_c, block_j = block_for(group, largest=32), block_for(segments.step, smallest=16)
     programs = cdiv(flags.numel() * block_c, block_rows)
     overlap = cdiv(segments.span, segments.step)
-    products = programs * cdiv(group, block_c) * overlap * epilogue.sums_per_output
+    products = programs * cdiv(group, block_c) * overlap * epilogue.activation.branches
     launch(
         _synthesise_kernel,
         programs,

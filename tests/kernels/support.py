@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tests.oracle import GATES
+
 CHANNELS_LAST = torch.channels_last
 # Relative RMS error. The halves allow eight roundings' worth: 2^-(mantissa bits + 1) / √3 each.
 TOLERANCE = {
@@ -61,7 +63,8 @@ class Layer:
         p, candidate = self.problem, self.candidates()[name]
         stacked = p.branches * p.out_channels
         out = blank(self.grad.shape, p.dtype, memory_format)
-        branches = blank((p.batch, stacked, *p.out_size), p.dtype, CHANNELS_LAST)
+        saved = 0 if p.activation.is_identity else stacked
+        branches = blank((p.batch, saved, *p.out_size), p.dtype, CHANNELS_LAST)
         candidate.forward(self.x, self.weights, self.biases, out, branches)
         buffers = {
             "x": blank(self.x.shape, p.dtype, memory_format),
@@ -74,7 +77,13 @@ class Layer:
                 for key in ("weights", "biases")
             ]
             candidate.backward(self.grad, self.x, self.weights, branches, *gradients)
-        return {"out": out, "branches": branches} | {key: buffers[key] for key in wanted}
+        results = {"out": out, "branches": branches} if saved else {"out": out}
+        return results | {key: buffers[key] for key in wanted}
+
+    def activate(self, branches):
+        gate = self.problem.gate or ("none" if len(branches) == 2 else "relu")
+        opened = GATES[None if gate == "none" else gate](branches[0])
+        return opened * branches[1] if len(branches) == 2 else opened
 
     def reference(self):
         p = self.problem
@@ -88,7 +97,7 @@ class Layer:
                 weights.chunk(p.branches), biases.chunk(p.branches), strict=True
             )
         ]
-        out = sums[0] * sums[1] if p.branches == 2 else sums[0].relu()
+        out = self.activate(sums)
         out = out + x if p.residual else out
         out.backward(exact(self.grad))
         gradients = {"x": x.grad, "weights": weights.grad, "biases": biases.grad}

@@ -1,11 +1,13 @@
 """Every convolution candidate against float64."""
 
 import dataclasses
+import itertools
 
 import bconv_kernels as kernels
 import pytest
 import torch
 from bconv_kernels import spectral
+from bconv_kernels.activation import GATES
 from bconv_kernels.generation import Generation, assuming
 
 from tests.kernels.support import (
@@ -63,6 +65,25 @@ def test_shapes_beyond_the_spectral_path(shape, out_channels, kernel, geometry, 
     layer = random_layer(shape, out_channels, kernel, **geometry)
     assert not any(other.startswith("spectral") for other in layer.candidates())
     assert_close(layer.run(name), layer.reference(), FLOAT32)
+
+
+@pytest.mark.parametrize(
+    ("gate", "branches", "name"),
+    [
+        pytest.param(*case, marks=[pytest.mark.large] * (case[2] != "stacked"))
+        for case in itertools.product(GATES, [1, 2], ALGORITHMS)
+    ],
+)
+def test_gates(gate, branches, name):
+    """tests/ops/test_gates.py takes the other two algorithms through every gate."""
+    options = {"biased": (True,) * branches, "groups": branches, "gate": gate}
+    layer = random_layer((2, 4, 2, 5), 6, (1, 5), padding=(0, 2), **options)
+    assert_close(layer.run(name), layer.reference(), FLOAT32)
+
+
+def test_an_unknown_gate_is_refused():
+    with pytest.raises(ValueError, match=r"gate must be None or one of none, relu.*got 'tanh'"):
+        small_layer(gate="tanh")
 
 
 def test_every_tile(monkeypatch):

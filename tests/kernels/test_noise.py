@@ -1,9 +1,12 @@
 """The spectral path against float64, region by region, on inputs that a transform would spoil."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from bconv_kernels import spectral
+from bconv_kernels.activation import GATES
 from bconv_kernels.launch import record
 
 from tests.kernels.support import exact, normal, random_layer, relative_error
@@ -43,8 +46,9 @@ def worst_region(actual, expected):
 
 def gradients_given(layer, branches):
     """Those that the saved branches imply, with their rounding and their ReLUs' signs."""
-    p, grad, saved = layer.problem, exact(layer.grad), exact(branches).chunk(len(layer.weights), 1)
-    gated = [grad * (saved[0] > 0)] if p.branches == 1 else [grad * saved[1], grad * saved[0]]
+    p, grad = layer.problem, exact(layer.grad)
+    saved = exact(branches).requires_grad_().chunk(p.branches, 1)
+    gated = torch.autograd.grad(layer.activate(saved), saved, grad)
     x, *weights = (exact(tensor).requires_grad_() for tensor in (layer.x, *layer.weights))
     sums = [F.conv2d(x, weight, padding=p.padding, groups=p.groups) for weight in weights]
     torch.autograd.backward(sums, gated)
@@ -54,7 +58,7 @@ def gradients_given(layer, branches):
 
 def assert_within_bounds(layer, precision):
     actual, expected = run(layer), layer.reference()
-    if precision != "float32":
+    if precision != "float32" and "branches" in actual:
         expected |= gradients_given(layer, actual["branches"])
     _, output, gradient = PRECISIONS[precision]
     assert worst_region(actual["out"], expected["out"]) <= output
@@ -79,11 +83,13 @@ def disturb(sample, kind, factor):
 KINDS = ["spike", "dim patch", "sparse channel", "slope"]
 
 
-def disturbed_layer(precision, seed):
+def disturbed_layer(precision, seed, gate=None):
     """Each kind of disturbance in one sample's input, and in another's gradient."""
     torch.manual_seed(seed)
     biased = [(False, False), (True,), (False, True)][seed % 3]
-    layer = wide_layer(precision, 2 * len(KINDS), 4, biased=biased, residual=seed % 4 == 3)
+    layer = wide_layer(
+        precision, 2 * len(KINDS), 4, biased=biased, residual=seed % 4 == 3, gate=gate
+    )
     decades = {"float16": 2, "float32": 8}.get(precision, 5)
     for sample, kind in zip([*layer.x[:4], *layer.grad[4:]], 2 * KINDS, strict=True):
         disturb(sample, kind, 10 ** (decades * torch.rand(()).item()))
@@ -106,6 +112,31 @@ def disturbed_layer(precision, seed):
 )
 def test_every_region_is_within_its_bound(precision, seed):
     assert_within_bounds(disturbed_layer(precision, seed), precision)
+
+
+@pytest.mark.large
+@SOME
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("gate", GATES)
+def test_every_region_behind_a_gate(gate, seed, precision):
+    layer = disturbed_layer(precision, seed, gate)
+    actual, expected = run(layer, wanted=()), layer.reference()
+    assert worst_region(actual["out"], expected["out"]) <= PRECISIONS[precision][1]
+
+
+@pytest.mark.parametrize(
+    ("gate", "precision", "branches"),
+    [
+        pytest.param(*case, marks=[pytest.mark.large] * (case != ("silu", "bfloat16", 2)))
+        for case in itertools.product(GATES, ["float32", "bfloat16"], [1, 2])
+    ],
+)
+def test_a_gate_hides_no_noise(gate, precision, branches):
+    """A spike's noise, in u alone, is enough to shut or saturate the gate along its rows."""
+    layer = wide_layer(precision, 3, 4, biased=(False,) * branches, gate=gate)
+    layer.x[:, 0, 1, 0] = torch.tensor([1e2, 1e4, 1e9])
+    layer.weights[-1][:, 0] *= branches == 1
+    assert_within_bounds(layer, precision)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from bconv.ops.gpu import frozen
 from bconv.ops.gpu.work import TRITON, Work, work_of
 from bconv.ops.reference.call import Plan, Tensors, split
 from bconv.ops.reference.conv import ConvCall
-from bconv.ops.reference.gate import NONE
 from bconv.ops.reference.linear import LinearCall, as_rows
 from bconv.ops.reference.pool import PoolCall
 from bconv.ops.reference.stem import StemCall
@@ -26,21 +25,17 @@ Launchers = tuple[Callable[..., None], Callable[..., None]]
 
 @work_of.register
 def _conv(call: ConvCall, needs: Sequence[bool]) -> Work:
-    found = kernels.conv_candidates(kernels.conv_problem(call.x, call.weights(), *call[5:10]))
-    if call.gate != (NONE if call.weight_v is not None else "relu"):
-        found = []
+    problem = kernels.conv_problem(call.x, call.weights(), *call[5:10], gate=call.gate)
+    found = kernels.conv_candidates(problem)
     launchers = {each.name: _gated(each, len(call.weights()), lambda t: t) for each in found}
     return _replayed("conv", call, needs, launchers, tf32=uses_tf32(call.x))
 
 
 @work_of.register
 def _linear(call: LinearCall, needs: Sequence[bool]) -> Work:
-    found = kernels.linear_candidates(kernels.linear_problem(as_rows(call.x), call.weights()))
-    launchers = {
-        each.name: _gated(each, 2, as_rows)
-        for each in found
-        if call.is_matrix() and call.gate == NONE
-    }
+    problem = kernels.linear_problem(as_rows(call.x), call.weights(), gate=call.gate)
+    found = kernels.linear_candidates(problem)
+    launchers = {each.name: _gated(each, 2, as_rows) for each in found if call.is_matrix()}
     return _replayed("linear", call, needs, launchers, tf32=uses_tf32(call.x, matmul=True))
 
 

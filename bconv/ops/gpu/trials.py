@@ -155,7 +155,7 @@ class Trials:
             plan.backward(self.tensors, self.grad, self.saved, outs)
             results += outs
         for actual, expected in zip(results, self.expected, strict=True):
-            if actual is None:
+            if actual is None or actual.numel() == 0:  # a plain convolution saves no channels
                 continue
             if not actual.is_floating_point():
                 if not torch.equal(actual, expected):

@@ -10,6 +10,7 @@ import re
 import bconv_kernels as kernels
 import pytest
 import torch
+from bconv_kernels.activation import GATES
 from bconv_kernels.aot import compile_launch
 from bconv_kernels.generation import Generation, assuming
 from bconv_kernels.launch import record
@@ -97,6 +98,33 @@ def test_other_convolutions(
         candidate.backward(out, x, weights, saved, x, weights, biases)
     for launch in filter(lambda launch: launch.kernel, launches):
         compile_and_fit(launch, capability)
+
+
+def training_launches(capability, dtype, name, branches, taps=7, groups=1, **options):
+    """Of a biased layer of 32 channels, channels last."""
+    x = meta(256, 32, 32, 32, dtype=dtype).permute(0, 3, 1, 2)
+    weights = [meta(32, 32 // groups, taps, taps, dtype=dtype)] * branches
+    biases = [meta(32, dtype=dtype)] * branches
+    problem = kernels.conv_problem(x, weights, padding=(taps // 2,) * 2, groups=groups, **options)
+    (candidate,) = (c for c in kernels.conv_candidates(problem) if c.name == name)
+    widths = (32, 0 if problem.activation.is_identity else 32 * branches)
+    out, saved = (meta(256, *problem.out_size, c, dtype=dtype).permute(0, 3, 1, 2) for c in widths)
+    with assuming(Generation(capability)), record() as launches:
+        candidate.forward(x, weights, biases, out, saved)
+        candidate.backward(out, x, weights, saved, x, weights, biases)
+    return [launch for launch in launches if launch.kernel]
+
+
+@pytest.mark.parametrize(
+    ("gate", "branches", "name"),
+    [
+        pytest.param(*case, marks=[pytest.mark.large] * (case != ("gelu", 2, "spectral-sliding")))
+        for case in itertools.product(GATES, [1, 2], ["direct-128", "spectral-sliding", "stacked"])
+    ],
+)
+def test_gates(gate, branches, name):
+    for launch in training_launches(90, torch.bfloat16, name, branches, gate=gate):
+        assert compile_and_fit(launch, 90).spilled_bytes == 0, launch.name
 
 
 def test_other_pools_and_stems():
