@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .depthwise import depthwise_candidates
 from .direct import direct_candidates
 from .problem import Candidate, PerBranch, Problem
 from .spectral import spectral_candidates
@@ -22,6 +23,10 @@ def conv_candidates(problem: Problem) -> list[Candidate]:
     """Every candidate for a convolution; none for a dtype that the kernels lack."""
     if problem.dtype not in DTYPES:
         return []
+    return [*depthwise_candidates(problem), *_matrix_products(problem)]
+
+
+def _matrix_products(problem: Problem) -> list[Candidate]:
     direct: list[Candidate] = [*direct_candidates(problem)]
     spectral: list[Candidate] = [*spectral_candidates(problem)]
     stacked: list[Candidate] = [Stacked(problem)]

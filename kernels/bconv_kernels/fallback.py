@@ -25,6 +25,7 @@ from .indexing import (
     address,
     block_indices,
     pixel_count,
+    read_at,
     size_of,
     unravel,
     view,
@@ -45,19 +46,6 @@ PARTIALS_BYTES = 2**27
 def _turns_with_work(flagged: tl.tensor) -> tl.tensor:
     """A bit for each row of [TURNS, BLOCK] that has a flag."""
     return tl.sum(tl.max(flagged.to(tl.int32), 1) << tl.arange(0, TURNS))
-
-
-@triton.jit
-def _read_at(
-    h: tl.tensor, w: tl.tensor, tap: tl.tensor, height: int, width: int, WINDOW: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The row and column that a tap of the window at (h, w) reads, and whether they exist."""
-    row = h * WINDOW.stride_h - WINDOW.padding_h + tap // WINDOW.width * WINDOW.dilation_h
-    column = w * WINDOW.stride_w - WINDOW.padding_w + tap % WINDOW.width * WINDOW.dilation_w
-    exists = (row >= 0) & (row % WINDOW.spacing_h == 0)
-    exists &= (column >= 0) & (column % WINDOW.spacing_w == 0)
-    row, column = row // WINDOW.spacing_h, column // WINDOW.spacing_w
-    return row, column, exists & (row < height) & (column < width)
 
 
 @triton.jit
@@ -87,7 +75,7 @@ def sum_taps(
     sums = tl.full((n.shape[0], weights.shape[1]), 0, tl.float32)
     for step in tl.range(WINDOW.height * WINDOW.width * BLOCKS, num_stages=2):
         k, tap = block_indices(tl.cast(step, n.dtype), GROUP, BLOCK_C)
-        row, column, exists = _read_at(h, w, tap, size.height, size.width, WINDOW)
+        row, column, exists = read_at(h, w, tap, size.height, size.width, WINDOW)
         c, loaded = group * GROUP + k[None, :], live & exists & (k < GROUP)[None, :]
         values = load_gated(source, branches, n, c, row, column, loaded, CHANNELS, GATING)
         added = sums
@@ -266,7 +254,7 @@ def _recompute_taps_kernel(
             for start in tl.range(split * run, last, BLOCK_P, num_stages=1):
                 pixel = start + tl.arange(0, BLOCK_P).to(INDEX)[:, None]
                 n, h, w = unravel(pixel, size.height, size.width)
-                row, column, exists = _read_at(
+                row, column, exists = read_at(
                     h, w, tap, source_size.height, source_size.width, WINDOW
                 )
                 seen = (pixel < last) & exists & (k < DEPTH)[None, :]

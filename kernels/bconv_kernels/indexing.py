@@ -145,6 +145,19 @@ def strided_offset(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.t
 
 
 @triton.jit
+def read_at(
+    h: tl.tensor, w: tl.tensor, tap: tl.tensor, height: int, width: int, WINDOW: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The row and column that a tap of the window at (h, w) reads, and whether they exist."""
+    row = h * WINDOW.stride_h - WINDOW.padding_h + tap // WINDOW.width * WINDOW.dilation_h
+    column = w * WINDOW.stride_w - WINDOW.padding_w + tap % WINDOW.width * WINDOW.dilation_w
+    exists = (row >= 0) & (row % WINDOW.spacing_h == 0)
+    exists &= (column >= 0) & (column % WINDOW.spacing_w == 0)
+    row, column = row // WINDOW.spacing_h, column // WINDOW.spacing_w
+    return row, column, exists & (row < height) & (column < width)
+
+
+@triton.jit
 def load_patches(
     source: Dense,
     group: tl.tensor,

@@ -89,7 +89,7 @@ def pack_weights(
     points: int = 1,
     zeros: int = 0,
 ) -> Tensor:
-    """Return [planes·groups, columns, depth] with the axes in `order`.
+    """Return [planes·groups, columns, depth] with the axes in `order`, whose parts are those three.
 
     With a `basis` [taps, a power of two], each row of taps is replaced by its values at `points`,
     a plane for each, and by its energy, in one more plane. The last axis is lengthened by `zeros`.
@@ -107,9 +107,9 @@ def pack_weights(
         stride |= {"g": stride["o"] * size["o"], "b": 0}
         return tuple(stride[axis] for axis in axes)
 
-    _, columns, depth = (math.prod(size[axis] for axis in part) for part in order.split())
+    matrices, columns, depth = (math.prod(size[axis] for axis in part) for part in order.split())
     planes = 1 if basis is None else points + 1
-    packed = weights[0].new_empty(planes * groups, columns, depth, dtype=dtype)
+    packed = weights[0].new_empty(planes * matrices, columns, depth, dtype=dtype)
     count, block_points = math.prod(sizes), 1 if basis is None else basis.shape[1]
     block = block_for(4096 // block_points, largest=1024)
     launch(

@@ -236,4 +236,5 @@ def test_candidates_are_those_that_support_the_problem():
     assert algorithms(kernel=(3, 3)) == ["direct", "stacked"]
     assert algorithms(kernel=(23, 23), size=(99, 99)) == ["direct", "stacked"]
     assert algorithms(stride=(2, 2)) == ["stacked", "direct"]
+    assert algorithms(groups=32) == algorithms(groups=8) == ["depthwise", *algorithms(groups=4)]
     assert algorithms(dtype=torch.float64) == []

@@ -1,5 +1,7 @@
 """Every gate, on two branches and on one, on every backend."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -27,6 +29,20 @@ def test_convolutions(backend, gate, branches, taps):
     x, weights = torch.randn(2, 5, 6, 11), torch.randn(branches, 5, 5, taps, taps) / taps
     tensors = [x, *weights, *torch.randn(branches, 5)]
     assert_matches(*FUNCTIONS[branches], tensors, padding="same", residual=True, gate=gate)
+
+
+@pytest.mark.parametrize(("gate", "branches"), [(None, 1), ("silu", 2)])
+@pytest.mark.parametrize("candidate", ["depthwise", "stacked", "fastest"])
+@pytest.mark.usefixtures("triton")
+def test_small_groups_on_triton(gate, branches, candidate, monkeypatch, tmp_path):
+    """Under "fastest", a candidate that failed its trial would warn."""
+    monkeypatch.setenv("BCONV_BACKEND", "triton")
+    monkeypatch.setenv("BCONV_GPU_CANDIDATE", candidate)
+    monkeypatch.setenv("BCONV_CACHE_DIR", str(tmp_path))
+    tensors = [torch.randn(2, 4, 3, 3), *torch.randn(branches, 4, 2, 1, 2)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "bconv does without")
+        assert_matches(*FUNCTIONS[branches], tensors, groups=2, gate=gate)
 
 
 @EVERY_GATE

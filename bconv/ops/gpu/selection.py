@@ -28,7 +28,7 @@ FASTEST = "fastest"
 STACKED = "stacked"
 # A name without its suffix stands for the best guess of its family.
 SETTINGS = (
-    *(FASTEST, TRITON, PLAIN, STACKED, "unfused"),
+    *(FASTEST, TRITON, PLAIN, STACKED, "unfused", "depthwise"),
     *("direct", "direct-64", "direct-128", "direct-256"),
     *("spectral", "spectral-128", "spectral-256", "spectral-sliding", "spectral-paired"),
 )

@@ -78,8 +78,9 @@ def meta(*shape, dtype):
         (90, torch.float16, (2**20, 5, 99, 70), 3, 3, 1, {"stride": (2, 3)}, "direct-128"),
         (90, torch.bfloat16, (1, 1, 1, 1), 1, 1, 2, {"residual": True}, "direct-64"),
         (90, torch.bfloat16, (64, 3, 1, 5), 3, 5, 1, {"padding": (2, 2)}, "spectral-paired"),
+        (80, torch.float16, (2**20, 6, 99, 70), 10, 1, 1, {"groups": 2}, "depthwise"),
     ],
-    ids=["ragged float32", "strided relu with 64-bit offsets", "all ones", "paired relu"],
+    ids=["ragged float32", "strided relu with 64-bit offsets", "all ones", "paired relu", "groups"],
 )
 def test_other_convolutions(
     capability, dtype, shape, out_channels, kernel, branches, options, name
@@ -125,6 +126,23 @@ def training_launches(capability, dtype, name, branches, taps=7, groups=1, **opt
 def test_gates(gate, branches, name):
     for launch in training_launches(90, torch.bfloat16, name, branches, gate=gate):
         assert compile_and_fit(launch, 90).spilled_bytes == 0, launch.name
+
+
+USUAL_GROUPS = [(90, torch.bfloat16, 32, 7, 1), (86, torch.float32, 8, 3, 2)]
+EVERY_GROUPS = itertools.product(TENSOR_CORES, kernels.DTYPES, [32, 8], [3, 7], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "groups", "taps", "stride"),
+    [pytest.param(*c, marks=[pytest.mark.large] * (c not in USUAL_GROUPS)) for c in EVERY_GROUPS],
+    ids=str,
+)
+def test_depthwise(capability, dtype, groups, taps, stride):
+    options = {"stride": (stride, stride), "gate": "silu"}
+    for launch in training_launches(capability, dtype, "depthwise", 2, taps, groups, **options):
+        binary = compile_and_fit(launch, capability)
+        assert binary.spilled_bytes == 0, launch.name
+        assert not ATOMICS.search(binary.ptx), launch.name
 
 
 def test_other_pools_and_stems():
