@@ -89,6 +89,7 @@ struct Grouped {
   Axis rows, columns;  // their `transform` is not used
   Index band;          // rows of a tile that go through all the steps together
   Index bundle;        // vectors of groups that do
+  Index fold;          // images that lie side by side in a vector, if their groups are few
   Index parts;         // runs of tiles, each with its own sums of the weights' gradients
   int threads;
 };

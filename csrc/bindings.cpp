@@ -301,8 +301,8 @@ void conv_backward(const std::string& isa, int threads, AxisTuple rows, AxisTupl
 
 // A tile's outputs, the padding, the dilation and the stride.
 using GroupedAxis = std::array<Index, 4>;
-// groups, gate, band, bundle, parts
-using GroupedSchedule = std::array<Index, 5>;
+// groups, gate, band, bundle, fold, parts
+using GroupedSchedule = std::array<Index, 6>;
 
 Axis checked_axis(GroupedAxis values, Index inputs, Index taps, Index outputs) {
   const auto [step, padding, dilation, stride] = values;
@@ -318,8 +318,8 @@ Axis checked_axis(GroupedAxis values, Index inputs, Index taps, Index outputs) {
 
 void describe(Grouped& conv, const Array& x, const Array& u, const Maybe<Array>& v,
               const Maybe<Bias>& bias_u, const Maybe<Bias>& bias_v, Shape output, GroupedAxis rows,
-              GroupedAxis columns, GroupedSchedule schedule, int threads) {
-  const auto [groups, gate, band, bundle, parts] = schedule;
+              GroupedAxis columns, GroupedSchedule schedule, int threads, int lanes) {
+  const auto [groups, gate, band, bundle, fold, parts] = schedule;
   conv.x = images<const float>(x, "x");
   require(output[0] == conv.x.count, "batch size");
   require(groups >= 1 && conv.x.channels % groups == 0 && output[1] % groups == 0 &&
@@ -333,14 +333,16 @@ void describe(Grouped& conv, const Array& x, const Array& u, const Maybe<Array>&
   conv.bias[1] = images<const float, Bias>(bias_v, {output[1], 1, 1, 1}, "bias");
   conv.rows = checked_axis(rows, conv.x.height, filter[2], output[2]);
   conv.columns = checked_axis(columns, conv.x.width, filter[3], output[3]);
-  require(1 <= band && band <= kLargestGroupedSide && 1 <= bundle && bundle <= kLargestChunk &&
+  require(1 <= band && band <= kLargestGroupedSide / conv.rows.stride && 1 <= bundle && bundle <= kLargestChunk &&
               1 <= parts && parts <= checked_threads(threads),
           "schedule");
+  require(fold == 1 || (1 < fold && fold <= lanes / groups && conv.x.count % fold == 0), "fold");
   conv.branches = v ? 2 : 1;
   conv.gate = Gate(gate);
   conv.groups = groups;
   conv.band = band;
   conv.bundle = bundle;
+  conv.fold = fold;
   conv.parts = parts;
   conv.threads = threads;
 }
@@ -350,9 +352,11 @@ void grouped_forward(const std::string& isa, int threads, GroupedAxis rows, Grou
                      Maybe<Bias> bias_v, Maybe<Array> addend, Array y) {
   GroupedForward args{};
   args.y = images<float>(y, "y");
-  describe(args, x, u, v, bias_u, bias_v, shape_of(args.y), rows, columns, schedule, threads);
+  const Kernels& kernels = kernels_named(isa);
+  describe(args, x, u, v, bias_u, bias_v, shape_of(args.y), rows, columns, schedule, threads,
+           kernels.lanes);
   args.addend = images<const float>(addend, shape_of(args.y), "addend");
-  launch(kernels_named(isa).grouped_forward, args);
+  launch(kernels.grouped_forward, args);
 }
 
 void grouped_backward(const std::string& isa, int threads, GroupedAxis rows, GroupedAxis columns,
@@ -362,7 +366,9 @@ void grouped_backward(const std::string& isa, int threads, GroupedAxis rows, Gro
                       Maybe<Bias> grad_bias_u, Maybe<Bias> grad_bias_v) {
   GroupedBackward args{};
   args.grad = images<const float>(grad, "grad");
-  describe(args, x, u, v, bias_u, bias_v, shape_of(args.grad), rows, columns, schedule, threads);
+  const Kernels& kernels = kernels_named(isa);
+  describe(args, x, u, v, bias_u, bias_v, shape_of(args.grad), rows, columns, schedule, threads,
+           kernels.lanes);
   require(v || !(grad_v || grad_bias_v), "gradients");
   const Shape filter = shape_of(args.weight[0]), bias{filter[0], 1, 1, 1};
   args.addend = images<const float>(addend, shape_of(args.x), "addend");
@@ -371,7 +377,7 @@ void grouped_backward(const std::string& isa, int threads, GroupedAxis rows, Gro
   args.grad_weight[1] = images<float>(grad_v, filter, "grad_weights");
   args.grad_bias[0] = images<float, Bias>(grad_bias_u, bias, "grad_biases");
   args.grad_bias[1] = images<float, Bias>(grad_bias_v, bias, "grad_biases");
-  launch(kernels_named(isa).grouped_backward, args);
+  launch(kernels.grouped_backward, args);
 }
 
 template <class Full, class Pooled>

@@ -81,14 +81,18 @@ class GroupedPass {
         vectors_(vectors_for(args.groups)),
         down_(ceil_div(height, args.rows.step)),
         across_(ceil_div(width, args.columns.step)),
-        input_copier_(inputs_),
-        output_copier_(outputs_) {}
+        images_(args.x.count / args.fold),
+        input_copier_(inputs_, args.fold),
+        output_copier_(outputs_, args.fold),
+        filter_copier_(outputs_, 1) {}
 
   // For patches of up to this many outputs.
   void reserve(Arena& arena, Index rows, Index columns) {
     const Patch largest = patch_of({0, rows}, {0, columns});
     input_copier_.reserve(arena, conv_.threads);
     output_copier_.reserve(arena, conv_.threads);
+    filter_copier_.reserve(arena, conv_.threads);
+    lookahead_ = arena.take<Lookahead>(conv_.threads);
     x_.reserve(arena, conv_.threads, conv_.bundle, inputs_, largest.x_rows.size(),
                largest.x_columns.size());
     filters_.reserve(arena, conv_.threads, conv_.bundle * planes_ * filter_size_);
@@ -99,6 +103,7 @@ class GroupedPass {
   void fill_tables() const {
     input_copier_.fill_tables();
     output_copier_.fill_tables();
+    filter_copier_.fill_tables();
     const Index height = conv_.weight[0].height, width = conv_.weight[0].width;
     const Steps steps{conv_.rows.dilation * x_.pitch(), conv_.columns.dilation};
     list_grid(window_, height, width, steps, {width, 1});
@@ -117,7 +122,7 @@ class GroupedPass {
   template <class Visit>
   void share_out(Visit&& visit) const {
     const Index bundles = ceil_div(vectors_, conv_.bundle), parts = conv_.parts;
-    const Index tiles = down_ * across_ * conv_.x.count;
+    const Index tiles = down_ * across_ * images_;
 #pragma omp for schedule(static) nowait
     for (Index item = 0; item < parts * bundles; ++item) {
       const Index part = item / bundles, first = item % bundles * conv_.bundle;
@@ -164,17 +169,50 @@ class GroupedPass {
               {pitch, 1});
   }
 
-  // Reads the rows of x that a band needs, and the band above it did not.
-  void read_x(const Patch& patch, Index image, Index vector, Index slot, Range band) const {
+  // Calls visit(band, next band, slot) for each band of a tile, and each vector.
+  template <class Visit>
+  void each_band(const Patch& patch, Index image, Range vectors, Visit&& visit) const {
+    const auto band_at = [&](Index row) { return Range{row, row + conv_.band}.within(patch.rows); };
+    for (Index row = patch.rows.first; row < patch.rows.end; row += conv_.band) {
+      const bool is_last = row + conv_.band >= patch.rows.end;
+      const Index next_image = is_last ? (image + 1) % images_ : image;
+      const Range next = band_at(is_last ? patch.rows.first : row + conv_.band);
+      for (Index vector = vectors.first; vector < vectors.end; ++vector) {
+        visit(Region{image, vector, band_at(row), patch.columns},
+              Region{next_image, vector, next, patch.columns}, vector - vectors.first);
+      }
+    }
+  }
+
+  // What a band needs of x, and the band above it did not.
+  Region new_inputs(const Patch& patch, const Region& band) const {
     const auto end_for = [&](Index row) {
       return inputs_of(conv_.rows, conv_.weight[0].height, {0, row}).end;
     };
-    const Index first = band.first == patch.rows.first ? patch.x_rows.first : end_for(band.first);
-    const Range rows = Range{first, end_for(band.end)}.within({0, conv_.x.height});
-    const Range columns = patch.x_columns.within({0, conv_.x.width});
-    input_copier_.read(
-        conv_.x, {image, vector, rows, columns},
-        x_.mine(slot).from(rows.first - patch.x_rows.first, columns.first - patch.x_columns.first));
+    const bool is_first = band.rows.first == patch.rows.first;
+    const Range rows{is_first ? patch.x_rows.first : end_for(band.rows.first),
+                     end_for(band.rows.end)};
+    return {band.image, band.vector, rows.within({0, conv_.x.height}),
+            patch.x_columns.within({0, conv_.x.width})};
+  }
+
+  void read_x(const Patch& patch, const Region& band, Index slot) const {
+    const Region region = new_inputs(patch, band);
+    input_copier_.read(conv_.x, region,
+                       x_.mine(slot).from(region.rows.first - patch.x_rows.first,
+                                          region.columns.first - patch.x_columns.first));
+  }
+
+  // What is written past the caches is not read first.
+  void expect_to_write(const PlaneCopier& copier, const Images<float>& images,
+                       const Region& region) const {
+    if (!(kCanStream && images.streamed && usable_in_place(images, Run{}) &&
+          images.column_stride % kLanes == 0))
+      copier.expect(read_only(images), region, lookahead());
+  }
+
+  Index multiplications(const Region& band) const {
+    return band.rows.size() * band.columns.size() * planes_ * inputs_ * taps_;
   }
 
   const Vec* window_at(const Patch& patch, Index slot, Index row, Index column) const {
@@ -192,7 +230,8 @@ class GroupedPass {
                   .planes = planes_,
                   .factor_stride = filter_size_,
                   .result_stride = branches.plane_stride,
-                  .starts = filters(slot) + filter_size_ - 1});
+                  .starts = filters(slot) + filter_size_ - 1},
+                 lookahead());
   }
 
   // Adds the addend, if there is one, by way of `spare`.
@@ -209,6 +248,7 @@ class GroupedPass {
     }
   }
 
+  Lookahead& lookahead() const { return lookahead_[omp_get_thread_num()]; }
   List window() const { return {window_, inputs_ * taps_}; }
   Steps x_steps() const { return {conv_.rows.stride * x_.pitch(), conv_.columns.stride}; }
   bool is_plain() const { return conv_.branches == 1 && conv_.gate == Gate::kNone; }
@@ -216,25 +256,30 @@ class GroupedPass {
   const Grouped& conv_;
   // Of one group.
   const Index inputs_, outputs_, planes_, taps_, filter_size_;
-  const Index vectors_, down_, across_;
-  PlaneCopier input_copier_, output_copier_;
+  const Index vectors_, down_, across_, images_;
+  PlaneCopier input_copier_, output_copier_, filter_copier_;
 
  private:
   void read_filters(Index vector, Vec* filters) const {
     each_filter(vector, filters, false, [&](Index branch, const Region& region, Planes to) {
-      output_copier_.read(as_images(conv_.weight[branch]), region, to);
+      filter_copier_.read(as_images(conv_.weight[branch]), region, to);
     });
     each_filter(vector, filters, true, [&](Index branch, const Region& region, Planes to) {
       if (conv_.bias[branch].data)
-        return output_copier_.read(as_images(conv_.bias[branch]), region, to);
+        return filter_copier_.read(as_images(conv_.bias[branch]), region, to);
       for (Index output = 0; output < outputs_; ++output) *to.at(output) = Vec{};
     });
+    for (Index i = 0; i < planes_ * filter_size_ && conv_.fold > 1; ++i) {
+      for (Index lane = conv_.groups; lane < conv_.fold * conv_.groups; ++lane)
+        filters[i][lane] = filters[i][lane - conv_.groups];
+    }
   }
 
   PlaneBuffer x_;
   PerThread<Vec> filters_;
   PerThread<Offset> pixels_;
   Offset* window_ = nullptr;
+  Lookahead* lookahead_ = nullptr;
 };
 
 }  // namespace bconv::BCONV_ISA::grouped

@@ -103,16 +103,13 @@ class Backward : GroupedPass {
       std::memset(sums_.mine(), 0, count * sizeof(Vec));
       Index bands = 0;
       for (Index tile = tiles.first; tile < tiles.end; ++tile) {
-        if (place.number != tile / args_.x.count) place = begin_place(tile / args_.x.count);
-        const Range rows = place.rows.computed;
-        for (Index row = rows.first; row < rows.end; row += args_.band) {
-          const Range band{row, min(row + args_.band, rows.end)};
-          for (Index vector = vectors.first; vector < vectors.end; ++vector) {
-            run_band(place, {tile % args_.x.count, vector, band, place.columns.computed},
-                     vector - vectors.first);
-          }
-          if (++bands % kBandsInFloats == 0) move_sums(totals, count);
-        }
+        if (place.number != tile / images_) place = begin_place(tile / images_);
+        each_band(place.patch, tile % images_, vectors,
+                  [&](const Region& band, const Region& next, Index slot) {
+                    look_ahead(place.patch, band, next);
+                    run_band(place, band, slot);
+                    if (slot == 0 && ++bands % kBandsInFloats == 0) move_sums(totals, count);
+                  });
       }
       move_sums(totals, count);
     });
@@ -166,10 +163,20 @@ class Backward : GroupedPass {
                                      column - place.columns.reach.first);
   }
 
+  void look_ahead(const Patch& patch, const Region& band, const Region& next) const {
+    const Region inputs = new_inputs(patch, next);
+    lookahead().clear();
+    input_copier_.expect(args_.x, inputs, lookahead());
+    output_copier_.expect(args_.grad, next, lookahead());
+    expect_to_write(input_copier_, args_.grad_x, inputs);
+    lookahead().spread(multiplications(band) *
+                       (!is_plain() + needs_weights_ + bool(args_.grad_x.data)));
+  }
+
   void run_band(const Place& place, const Region& region, Index slot) const {
     const Range band = region.rows;
     const Planes branches = branches_at(place, slot, band.first, region.columns.first);
-    if (needs_weights_ || !is_plain()) read_x(place.patch, region.image, region.vector, slot, band);
+    if (needs_weights_ || !is_plain()) read_x(place.patch, region, slot);
     if (is_plain()) {
       output_copier_.read(args_.grad, region, branches);
     } else {
@@ -224,7 +231,8 @@ class Backward : GroupedPass {
                     .planes = planes_,
                     .factor_stride = branches.plane_stride,
                     .result_stride = filter_size_,
-                    .accumulates = true});
+                    .accumulates = true},
+                   lookahead());
     }
     for (Index plane = 0; plane < planes_ && needs_biases_; ++plane) {
       Vec even{}, odd{};
@@ -249,7 +257,8 @@ class Backward : GroupedPass {
                     .results = grad_x.at(0, phase / across, phase % across),
                     .planes = inputs_,
                     .factor_stride = taps_,
-                    .result_stride = grad_x.plane_stride});
+                    .result_stride = grad_x.plane_stride},
+                   lookahead());
     }
     const auto inputs = [](Range range, Index stride, Index size) {
       return Range{range.first * stride, range.end * stride}.within({0, size});
@@ -274,12 +283,14 @@ class Backward : GroupedPass {
       DoubleVec total{};
       for (Index part = 0; part < args_.parts; ++part)
         total += totals_[(part * vectors_ + vector) * sums_size_ + i];
+      for (Index lane = args_.fold * args_.groups - 1; lane >= args_.groups; --lane)
+        total[lane - args_.groups] += total[lane];
       sums[i] = __builtin_convertvector(total, Vec);
     }
     for (const bool biases : {false, true}) {
       each_filter(vector, sums, biases, [&](Index branch, const Region& region, Planes from) {
         const Images<float>& to = (biases ? args_.grad_bias : args_.grad_weight)[branch];
-        if (to.data) output_copier_.write(as_images(to), region, from);
+        if (to.data) filter_copier_.write(as_images(to), region, from);
       });
     }
   }

@@ -24,27 +24,33 @@ class Forward : GroupedPass {
     Patch patch{};
     share_out([&](Index, Range vectors, Range tiles) {
       for (Index tile = tiles.first; tile < tiles.end; ++tile) {
-        if (place != tile / args_.x.count) {
-          place = tile / args_.x.count;
+        if (place != tile / images_) {
+          place = tile / images_;
           patch = patch_of(outputs_of(args_.rows, place / across_, args_.y.height),
                            outputs_of(args_.columns, place % across_, args_.y.width));
           begin_patch(patch, patch.columns.size());
         }
-        for (Index row = patch.rows.first; row < patch.rows.end; row += args_.band) {
-          const Range band{row, min(row + args_.band, patch.rows.end)};
-          for (Index vector = vectors.first; vector < vectors.end; ++vector)
-            run_band(patch, {tile % args_.x.count, vector, band, patch.columns},
-                     vector - vectors.first);
-        }
+        each_band(patch, tile % images_, vectors,
+                  [&](const Region& band, const Region& next, Index slot) {
+                    look_ahead(patch, band, next);
+                    run_band(patch, band, slot);
+                  });
       }
     });
   }
 
  private:
+  void look_ahead(const Patch& patch, const Region& band, const Region& next) const {
+    lookahead().clear();
+    expect_to_write(output_copier_, args_.y, band);
+    input_copier_.expect(args_.x, new_inputs(patch, next), lookahead());
+    lookahead().spread(multiplications(band));
+  }
+
   void run_band(const Patch& patch, const Region& region, Index slot) const {
     Planes branches = branches_.mine();
     branches.pitch = region.columns.size();
-    read_x(patch, region.image, region.vector, slot, region.rows);
+    read_x(patch, region, slot);
     convolve(patch, slot, region.rows, branches);
     if (!is_plain()) apply_gate(branches, region.rows.size() * branches.pitch);
     const Planes y{branches.data, args_.branches * branches.plane_stride, branches.pitch};

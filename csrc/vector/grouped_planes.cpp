@@ -1,5 +1,7 @@
 #include "grouped_planes.h"
 
+#include <initializer_list>
+
 namespace bconv::BCONV_ISA::grouped {
 namespace {
 
@@ -34,6 +36,41 @@ bool is_one_run(const Images<T>& images, const Region& region) {
          images.row_stride == region.columns.size() * images.column_stride;
 }
 
+// A run alone, as an array of one row. The passes look further ahead than pixels.h would.
+template <class T>
+BCONV_INLINE Images<T> only(Images<T> images, Run& run) {
+  images.data = start_of(images, run);
+  images.channels -= run.vector * kLanes;
+  images.row_stride = 0;
+  run = {0, 0, 0, 0, run.length};
+  return images;
+}
+
+void get(const Images<const float>& images, Run run, Vec* pixels) {
+  const Images<const float> row = only(images, run);
+  if (!usable_in_place(row, run)) return gather_pixels(row, run, pixels);
+  for (Index j = 0; j < run.length; ++j) pixels[j] = load(row.data + j * row.column_stride);
+}
+
+void put(const Images<float>& images, Run run, const Vec* pixels) {
+  const Images<float> row = only(images, run);
+  if (!usable_in_place(row, run)) return scatter_pixels(row, run, pixels);
+  write_pixels(row, run, [=](Index j) { return pixels[j]; });
+}
+
+// Whether folded images are simply more channels.
+template <class T>
+bool are_adjacent(const Images<T>& images) {
+  return images.image_stride == images.channels * images.channel_stride;
+}
+
+template <class T>
+Images<T> folded(Images<T> images, Index fold) {
+  images.channels *= fold;
+  images.image_stride *= fold;
+  return images;
+}
+
 Run row_of(const Region& region, Index row) {
   return {region.image, region.vector, region.rows.first + row, region.columns.first,
           region.columns.size()};
@@ -56,7 +93,8 @@ BCONV_INLINE void in_rows(Index first, Index count, Index width, Index pitch, Co
 void PlaneCopier::reserve(Arena& arena, int threads) {
   to_planes_ = arena.take<Shuffle>(members_);
   to_channels_ = arena.take<Shuffle>(members_);
-  staging_.reserve(arena, threads, members_ * kStaged);
+  for (auto* staging : {&rows_, &image_, &channels_})
+    staging->reserve(arena, threads, members_ * kStaged);
 }
 
 void PlaneCopier::fill_tables() const {
@@ -92,21 +130,20 @@ void PlaneCopier::shuffle(const Shuffle& how, const Vec* from, Index stride, Vec
   for (; done < length; ++done) some.operator()<1>(done);
 }
 
-void PlaneCopier::read_run(const Images<const float>& images, const Run& run, Vec* to,
-                           Index stride) const {
-  if (members_ == 1) return gather_pixels(images, run, to);
+void PlaneCopier::read_image(const Images<const float>& images, const Run& run, Vec* to,
+                             Index stride) const {
+  if (members_ == 1) return get(images, run, to);
   if (images.channel_stride != 1) {
-    for (Index i = 0; i < members_; ++i)
-      gather_pixels(member_of(images, i, members_), run, to + i * stride);
+    for (Index i = 0; i < members_; ++i) get(member_of(images, i, members_), run, to + i * stride);
     return;
   }
-  Vec* const staging = staging_.mine();
+  Vec* const staging = channels_.mine();
   for (Index done = 0; done < run.length; done += kStaged) {
     Run part = run.part(done, min(kStaged, run.length - done));
     for (Index i = 0; i < members_; ++i) {
       part.vector = run.vector * members_ + i;
       if (part.vector * kLanes < images.channels) {
-        gather_pixels(images, part, staging + i * kStaged);
+        get(images, part, staging + i * kStaged);
       } else {
         std::memset(staging + i * kStaged, 0, part.length * sizeof(Vec));
       }
@@ -116,19 +153,15 @@ void PlaneCopier::read_run(const Images<const float>& images, const Run& run, Ve
   }
 }
 
-void PlaneCopier::write_run(const Images<float>& images, const Run& run, const Vec* from,
-                            Index stride) const {
-  const auto put = [](const Images<float>& to, const Run& part, const Vec* pixels) {
-    if (!usable_in_place(to, part)) return scatter_pixels(to, part, pixels);
-    write_pixels(to, part, [=](Index j) { return pixels[j]; });
-  };
+void PlaneCopier::write_image(const Images<float>& images, const Run& run, const Vec* from,
+                              Index stride) const {
   if (members_ == 1) return put(images, run, from);
   if (images.channel_stride != 1) {
     for (Index i = 0; i < members_; ++i)
       put(member_of(images, i, members_), run, from + i * stride);
     return;
   }
-  Vec* const staging = staging_.mine();
+  Vec* const staging = channels_.mine();
   for (Index done = 0; done < run.length; done += kStaged) {
     Run part = run.part(done, min(kStaged, run.length - done));
     for (Index i = 0; i < members_; ++i) {
@@ -136,6 +169,70 @@ void PlaneCopier::write_run(const Images<float>& images, const Run& run, const V
       if (part.vector * kLanes >= images.channels) break;
       shuffle(to_channels_[i], from + done, stride, staging, part.length);
       put(images, part, staging);
+    }
+  }
+}
+
+void PlaneCopier::read_run(const Images<const float>& images, const Run& run, Vec* to,
+                           Index stride) const {
+  if (fold_ == 1) return read_image(images, run, to, stride);
+  if (are_adjacent(images)) return read_image(folded(images, fold_), run, to, stride);
+  Vec* const staging = image_.mine();
+  for (Index done = 0; done < run.length; done += kStaged) {
+    Run part = run.part(done, min(kStaged, run.length - done));
+    part.image *= fold_;
+    read_image(images, part, to + done, stride);
+    for (Index number = 1; number < fold_; ++number) {
+      ++part.image;
+      read_image(images, part, staging, kStaged);
+      const IntVec lanes = lane_numbers() - int(number * images.channels / members_);
+      for (Index i = 0; i < members_; ++i) {
+        Vec *const ours = to + i * stride + done, *const theirs = staging + i * kStaged;
+        for (Index j = 0; j < part.length; ++j)
+          ours[j] = permute(theirs[j], lanes & (kLanes - 1), lanes >= 0, ours[j]);
+      }
+    }
+  }
+}
+
+void PlaneCopier::write_run(const Images<float>& images, const Run& run, const Vec* from,
+                            Index stride) const {
+  if (fold_ == 1) return write_image(images, run, from, stride);
+  if (are_adjacent(images)) return write_image(folded(images, fold_), run, from, stride);
+  Vec* const staging = image_.mine();
+  for (Index done = 0; done < run.length; done += kStaged) {
+    Run part = run.part(done, min(kStaged, run.length - done));
+    part.image *= fold_;
+    write_image(images, part, from + done, stride);
+    for (Index number = 1; number < fold_; ++number) {
+      const IntVec lanes = lane_numbers() + int(number * images.channels / members_);
+      for (Index i = 0; i < members_; ++i) {
+        const Vec* const ours = from + i * stride + done;
+        for (Index j = 0; j < part.length; ++j)
+          staging[i * kStaged + j] = permute(ours[j], lanes & (kLanes - 1), lanes < kLanes, Vec{});
+      }
+      ++part.image;
+      write_image(images, part, staging, kStaged);
+    }
+  }
+}
+
+void PlaneCopier::expect(const Images<const float>& images, const Region& region,
+                         Lookahead& lookahead) const {
+  const Index bytes = element_bytes(images), vector = region.vector * members_;
+  const Index channels = min(members_ * kLanes, images.channels - vector * kLanes);
+  Index rows = region.rows.size(), width = region.columns.size();
+  // An array too small to be streamed is probably in cache.
+  if (!images.streamed || !rows || !width) return;
+  if (images.row_stride == width * images.column_stride) width *= std::exchange(rows, 1);
+  for (Index image = region.image * fold_; image < (region.image + 1) * fold_; ++image) {
+    for (Index row = region.rows.first; row < region.rows.first + rows; ++row) {
+      const void* first = start_of(images, {image, vector, row, region.columns.first, width});
+      if (images.channel_stride == 1) {
+        lookahead.add(first, channels * bytes, width, images.column_stride * bytes);
+      } else if (images.column_stride == 1) {
+        lookahead.add(first, width * bytes, channels, images.channel_stride * bytes);
+      }
     }
   }
 }
@@ -150,7 +247,7 @@ void PlaneCopier::read(const Images<const float>& images, const Region& region, 
   }
   const Run start = row_of(region, 0);
   if (to.pitch == width) return read_run(images, start.part(0, pixels), to.data, to.plane_stride);
-  Vec* const staging = staging_.mine();
+  Vec* const staging = rows_.mine();
   for (Index done = 0; done < pixels; done += kStaged) {
     const Index count = min(kStaged, pixels - done);
     read_run(images, start.part(done, count), staging, kStaged);

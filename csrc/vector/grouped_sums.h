@@ -5,7 +5,7 @@
 // lane by lane. Points and terms are lists of offsets, so it serves any filter, stride or dilation.
 #pragma once
 
-#include "simd.h"
+#include "lookahead.h"
 
 namespace bconv::BCONV_ISA::grouped {
 
@@ -32,6 +32,6 @@ struct Products {
   bool accumulates = false;     // onto the results
 };
 
-void sum_products(const Products& products);
+void sum_products(const Products& products, Lookahead& lookahead);
 
 }  // namespace bconv::BCONV_ISA::grouped

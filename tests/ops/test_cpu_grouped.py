@@ -15,6 +15,7 @@ from tests.oracle import (
     TOLERANCES,
     assert_accurate_by_region,
     assert_close,
+    assert_matches,
     both,
     channels_last,
     one_conv,
@@ -36,8 +37,9 @@ def launches(monkeypatch):
 
 def draw_layer(rng):
     """Our function, float64's, their tensors and their options."""
-    groups = rng.choice([2, 5, 8, 16, 19, 37])
+    groups = rng.choice([2, 3, 5, 8, 16, 19, 37])
     inputs, outputs = rng.choice([(1, 1), (1, 1), (1, 2), (2, 1), (4, 4), (3, 5), (7, 2), (2, 19)])
+    groups += 8 * (outputs >= 8)  # or the dense kernels would take them
     taps, dilation = (
         [rng.choice(each) for _ in "hw"] for each in ([1, 2, 3, 3, 5, 7], [1, 1, 2, 3])
     )
@@ -51,7 +53,7 @@ def draw_layer(rng):
         for d, k, p in zip(dilation, taps, padding, strict=True)
     ]
     branches, layout = rng.choice([1, 2]), rng.choice(LAYOUTS)
-    x = rng.choice(LAYOUTS)(torch.randn(rng.randint(1, 3), groups * inputs, *size))
+    x = rng.choice(LAYOUTS)(torch.randn(rng.randint(1, 4), groups * inputs, *size))
     weights = torch.randn(branches, groups * outputs, inputs, *taps) / (inputs * sum(taps)) ** 0.5
     biases = [rng.choice([None, bias]) for bias in torch.randn(branches, groups * outputs)]
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
@@ -67,7 +69,9 @@ def test_any_layer_on_any_schedule(instruction_set, launches, monkeypatch, seed)
 
     def any_schedule(layer, backward):
         sizes = [rng.choice([1, 2, 5, 16, 40]) for _ in range(3)]
-        return grouped.Schedule(*sizes, rng.randint(1, 3), rng.randint(1, layer.threads))
+        return grouped.Schedule(
+            *sizes, rng.randint(1, 3), layer.fold, rng.randint(1, layer.threads)
+        )
 
     if seed % 4:
         monkeypatch.setattr(grouped, "choose_schedule", any_schedule)
@@ -121,6 +125,13 @@ def test_long_sums_are_accurate_and_repeat(cpu_kernels, launches):
         assert torch.equal(actual, repeated)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+def test_maps_that_are_prefetched_and_streamed(instruction_set, launches, layout):
+    x, *parameters = depthwise_pair((2, 64, 33, 135))
+    grad, options = layout(torch.randn_like(x)), {"padding": 1, "groups": 64, "residual": True}
+    assert_matches(bconv2d, two_convs, [layout(x), *parameters], grad, **options)
+
+
 def test_second_derivatives_need_no_saved_branches(cpu_kernels, launches):
     def penalty(function):
         def run(x, *parameters):
@@ -148,20 +159,16 @@ def test_the_operator_saves_nothing(monkeypatch, backend):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("threads", [1, 6, 256])
+@pytest.mark.parametrize("threads", [1, 6, 64])
 @pytest.mark.parametrize(
     ("side", "taps", "stride"), [(100_000, 7, 1), (5000, 31, 1), (5000, 16, 16)]
 )
 def test_any_map_fits_the_workspace(threads, side, taps, stride):
     axis = AxisShape(side, taps, taps // 2, 1, stride)
-    layer = grouped.Layer(ConvShape(1, 1, 2, 2, axis, axis), 12, 16, threads, 2)
+    layer = grouped.Layer(ConvShape(1, 1, 2, 2, axis, axis), 12, 1, 16, threads, 2)
     for backward in (False, True):
         schedule = grouped.choose_schedule(layer, backward)
-        assert (
-            backward and threads == 256
-            if schedule is None
-            else (grouped.workspace_bytes(layer, schedule, backward) <= WORKSPACE_BYTES)
-        )
+        assert grouped.workspace_bytes(layer, schedule, backward) <= WORKSPACE_BYTES
 
 
 @pytest.mark.parametrize(
@@ -171,10 +178,11 @@ def test_any_map_fits_the_workspace(threads, side, taps, stride):
         ("rows", (4, 2, 1, 1)),
         ("columns", (4, 1, 1, 0)),
         ("columns", (1 << 40, 1, 1, 1)),
-        ("schedule", (3, 0, 1, 1, 1)),
-        ("schedule", (4, 9, 1, 1, 1)),
-        ("schedule", (4, 0, 0, 1, 1)),
-        ("schedule", (4, 0, 1, 1, 2)),
+        ("schedule", (3, 0, 1, 1, 1, 1)),
+        ("schedule", (4, 9, 1, 1, 1, 1)),
+        ("schedule", (4, 0, 0, 1, 1, 1)),
+        ("schedule", (4, 0, 1, 1, 1, 2)),
+        ("schedule", (4, 0, 1, 1, 2, 1)),
         ("u", torch.ones(4, 2, 3, 3)),
         ("v", torch.ones(4, 1, 3, 2)),
         ("bias_u", torch.ones(3)),
@@ -185,7 +193,7 @@ def test_any_map_fits_the_workspace(threads, side, taps, stride):
 def test_the_binding_refuses_what_does_not_fit(name, value):
     x, y, weight = torch.randn(1, 4, 5, 5), torch.empty(1, 4, 5, 5), torch.randn(4, 1, 3, 3)
     arguments = dict.fromkeys(["v", "bias_u", "bias_v", "addend"]) | {"x": x, "u": weight, "y": y}
-    arguments |= {"rows": (4, 1, 1, 1), "columns": (4, 1, 1, 1), "schedule": (4, 0, 1, 1, 1)}
+    arguments |= {"rows": (4, 1, 1, 1), "columns": (4, 1, 1, 1), "schedule": (4, 0, 1, 1, 1, 1)}
     _cpu.grouped_forward("baseline", 1, **arguments)
     assert_close(y, F.conv2d(x.double(), weight.double(), padding=1, groups=4))
     with pytest.raises(ValueError, match="bad"):

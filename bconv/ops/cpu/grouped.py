@@ -18,7 +18,11 @@ from bconv.ops.reference.gate import GATES
 TILE_BYTES = 512 << 10
 BAND_PIXELS = 128
 WIDEST_TILE = 128
-BUNDLE_BYTES = 128
+# Pixels that lie a multiple of this apart crowd into few of a cache's sets, unless this much of
+# each is taken at once.
+BUNDLE_BYTES, LINE_BYTES = 256, 64
+# On larger maps PyTorch waits for memory, and for fresh pages.
+CACHED_BYTES = 24 << 20
 
 
 class Schedule(NamedTuple):
@@ -28,12 +32,14 @@ class Schedule(NamedTuple):
     columns: int
     band: int
     bundle: int
+    fold: int
     parts: int
 
 
 class Layer(NamedTuple):
     shape: ConvShape  # of one group
     vectors: int
+    fold: int  # images in a vector
     lanes: int
     threads: int
     # How many vectors to take together, so that whole cache lines are read and written.
@@ -41,8 +47,10 @@ class Layer(NamedTuple):
 
 
 def prepare(call: ConvCall, training: bool, forced: bool) -> Plan | None:
-    isa = native.instruction_set(call.groups)
+    isa = native.instruction_set(call.groups * _fold(call, native.lanes()))
     layer = layer_of(call, _cpu.LANES[isa])
+    if not forced and _suits_torch(call, layer, training):
+        return None
     passes = [False, True][: 1 + training]
     schedules = [schedule for backward in passes if (schedule := choose_schedule(layer, backward))]
     if len(schedules) < len(passes):
@@ -60,12 +68,37 @@ def prepare(call: ConvCall, training: bool, forced: bool) -> Plan | None:
     return Plan(forward, backward)
 
 
+def _suits_torch(call: ConvCall, layer: Layer, training: bool) -> bool:
+    """Where it was as fast or faster, among random layers timed on Zen 5."""
+    shape, taps = layer.shape, layer.shape.taps()
+    # Most taps would meet the padding, which oneDNN skips.
+    if not training and shape.rows.inputs * shape.columns.inputs < taps:
+        return True
+    if not is_channels_last(call.x):
+        return False
+    # oneDNN fills its lanes from within a group.
+    if call.groups <= 4 and shape.inputs > 2 and (not training or call.groups * layer.fold < 8):
+        return True
+    if taps == 1:
+        return not training or shape.branches == 1
+    if shape.branches == 2 or max(call.dilation) > 2 or call.x.nbytes > CACHED_BYTES:
+        return False
+    # With one branch there is little to fuse, and oneDNN has direct kernels for these.
+    depthwise = shape.inputs == shape.outputs == 1
+    if training:
+        return depthwise and call.is_plain() and taps <= 9
+    return depthwise or max(call.stride) > 1
+
+
 def layer_of(call: ConvCall, lanes: int) -> Layer:
     shape = ConvShape.of_group(call)
     vector_bytes = lanes * min(shape.inputs, shape.outputs) * call.x.element_size()
     interleaved = is_channels_last(call.x) or is_channels_last(call.weight_u)
-    neighbours = parts(BUNDLE_BYTES, vector_bytes) if interleaved else 1
-    return Layer(shape, parts(call.groups, lanes), lanes, torch.get_num_threads(), neighbours)
+    piece = max(LINE_BYTES, math.gcd(BUNDLE_BYTES, call.x.shape[1] * call.x.element_size()))
+    neighbours = parts(piece, vector_bytes) if interleaved else 1
+    vectors, fold = parts(call.groups, lanes), _fold(call, lanes)
+    shape = shape._replace(batch=shape.batch // fold)
+    return Layer(shape, vectors, fold, lanes, torch.get_num_threads(), neighbours)
 
 
 def choose_schedule(layer: Layer, backward: bool) -> Schedule | None:
@@ -93,7 +126,7 @@ def choose_schedule(layer: Layer, backward: bool) -> Schedule | None:
             rows = parts(height, parts(down, multiple) * multiple)
         tiles = shape.batch * across * parts(height, rows)
         band = parts(rows, parts(rows, max(1, BAND_PIXELS // columns)))
-        schedule = Schedule(rows, columns, band, bundle, min(wanted, tiles))
+        schedule = Schedule(rows, columns, band, bundle, layer.fold, min(wanted, tiles))
         if workspace_bytes(layer, schedule, backward) <= WORKSPACE_BYTES:
             return schedule
         if rows == columns == 1:
@@ -114,9 +147,14 @@ def workspace_bytes(layer: Layer, schedule: Schedule, backward: bool) -> int:
     filters = planes * (shape.inputs * shape.taps() + 1)
     bundled = shape.inputs * x + filters + backward * (planes * rows * columns + filters)
     banded = schedule.band * columns * (2 * planes + 2 * shape.inputs * spread + 3)
-    own = schedule.bundle * bundled + banded + 80 * (shape.inputs + shape.outputs) + 2048
+    own = schedule.bundle * bundled + banded + 400 * (shape.inputs + shape.outputs) + 8192
     shared = backward * 2 * schedule.parts * layer.vectors * filters + 2 * filters + spread
     return 4 * layer.lanes * (layer.threads * own + shared)
+
+
+def _fold(call: ConvCall, lanes: int) -> int:
+    """Few groups leave lanes free for more images."""
+    return max(n for n in range(1, max(1, lanes // call.groups) + 1) if len(call.x) % n == 0)
 
 
 def _halo(axis: AxisShape) -> int:

@@ -89,7 +89,8 @@ class ConvCall(NamedTuple):
 
     def has_small_groups(self) -> bool:
         """On a CPU, where computing their branches again is faster than saving them."""
-        small = self.groups > 1 and self.weight_u.shape[1] < 8
+        outputs, inputs = self.weight_u.shape[0] // self.groups, self.weight_u.shape[1]
+        small = self.groups > 1 and inputs < 8 and (outputs < 8 or self.groups >= 8)
         return small and self.x.is_cpu and self.suits_cpu_kernels()
 
     def is_plain(self) -> bool:
