@@ -333,8 +333,8 @@ void describe(Grouped& conv, const Array& x, const Array& u, const Maybe<Array>&
   conv.bias[1] = images<const float, Bias>(bias_v, {output[1], 1, 1, 1}, "bias");
   conv.rows = checked_axis(rows, conv.x.height, filter[2], output[2]);
   conv.columns = checked_axis(columns, conv.x.width, filter[3], output[3]);
-  require(1 <= band && band <= kLargestGroupedSide / conv.rows.stride && 1 <= bundle && bundle <= kLargestChunk &&
-              1 <= parts && parts <= checked_threads(threads),
+  require(1 <= band && band <= kLargestGroupedSide / conv.rows.stride && 1 <= bundle &&
+              bundle <= kLargestChunk && 1 <= parts && parts <= checked_threads(threads),
           "schedule");
   require(fold == 1 || (1 < fold && fold <= lanes / groups && conv.x.count % fold == 0), "fold");
   conv.branches = v ? 2 : 1;
