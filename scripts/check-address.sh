@@ -20,7 +20,7 @@ import torch  # before the extension, which shares its OpenMP runtime
 from bconv import _cpu
 
 assert "build/address" in _cpu.__file__, _cpu.__file__
-files = ["conv", "conv_range", "cpu_grouped", "cpu_schedules", "linear", "pool_and_stem"]
+files = ["conv", "conv_range", "cpu_grouped", "cpu_schedules", "gates", "linear", "pool_and_stem"]
 tests = [f"{sys.argv[1]}/tests/ops/test_{name}.py" for name in files]
 sys.exit(pytest.main(["-q", "-x", "--capture=sys", "-m", "not triton", "-k", "not reference", *tests]))
 PYTHON

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from types import SimpleNamespace
 
 import bconv_kernels as kernels
 import pytest
@@ -167,8 +168,12 @@ def test_tf32_rounds_to_nearest_and_keeps_nan():
 @pytest.mark.parametrize("matmul", [False, True])
 def test_tf32_follows_torchs_switches(monkeypatch, conv, matmul):
     x = torch.empty(1, 1, 1, 1, device="meta")
-    for switch, on in ((torch.backends.cudnn.conv, conv), (torch.backends.cuda.matmul, matmul)):
-        monkeypatch.setattr(switch, "fp32_precision", "tf32" if on else "ieee")
+    # Stand-ins, since the real ones cannot be put back as they were.
+    for owner, name, on in (
+        (torch.backends.cudnn, "conv", conv),
+        (torch.backends.cuda, "matmul", matmul),
+    ):
+        monkeypatch.setattr(owner, name, SimpleNamespace(fp32_precision="tf32" if on else "ieee"))
     assert kernels.conv_problem(x, [x]).tf32 == conv
     assert kernels.linear_problem(x, [x]).tf32 == matmul
     assert not kernels.conv_problem(x.half(), [x]).tf32
