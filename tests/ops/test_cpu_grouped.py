@@ -159,7 +159,7 @@ def test_the_operator_saves_nothing(monkeypatch, backend):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("threads", [1, 6, 64])
+@pytest.mark.parametrize("threads", [1, 6, 32])
 @pytest.mark.parametrize(
     ("side", "taps", "stride"), [(100_000, 7, 1), (5000, 31, 1), (5000, 16, 16)]
 )
