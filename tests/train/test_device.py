@@ -90,7 +90,7 @@ class Tape(TorchDispatchMode):
     def replay(self):
         for call, result in self.calls:
             for old, new in zip(tree_leaves(result), tree_leaves(call()), strict=True):
-                if old.data_ptr() != new.data_ptr():
+                if old is not None and old.data_ptr() != new.data_ptr():
                     old.data.copy_(new)
 
 
