@@ -71,12 +71,11 @@ def test_shapes_beyond_the_spectral_path(shape, out_channels, kernel, geometry, 
 @pytest.mark.parametrize(
     ("gate", "branches", "name"),
     [
-        pytest.param(*case, marks=[pytest.mark.large] * (case[2] != "stacked"))
+        pytest.param(*case, marks=[pytest.mark.large] * (case[1:] != (1, "stacked")))
         for case in itertools.product(GATES, [1, 2], ALGORITHMS)
     ],
 )
 def test_gates(gate, branches, name):
-    """tests/ops/test_gates.py takes the other two algorithms through every gate."""
     options = {"biased": (True,) * branches, "groups": branches, "gate": gate}
     layer = random_layer((2, 4, 2, 5), 6, (1, 5), padding=(0, 2), **options)
     assert_close(layer.run(name), layer.reference(), FLOAT32)

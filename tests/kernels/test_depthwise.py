@@ -33,6 +33,7 @@ def test_values_and_gradients(case):
     assert_close(layer.run(NAME, memory_format), layer.reference(), FLOAT32)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("gate", "branches"), [*itertools.product(GATES, [1, 2])])
 def test_gates(gate, branches):
     layer = small_layer(gate=gate, biased=(True,) * branches)

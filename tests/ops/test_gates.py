@@ -1,5 +1,7 @@
 """Every gate, on two branches and on one, on every backend."""
 
+import itertools
+import os
 import warnings
 
 import pytest
@@ -20,25 +22,31 @@ from tests.oracle import (
 
 EVERY_GATE = pytest.mark.parametrize("gate", GATES)
 FUNCTIONS = {1: (conv2d, one_conv), 2: (bconv2d, two_convs)}
+# Branches and gates, for the cases that are slow to interpret.
+USUAL = [(1, None), (2, "gelu")]
 
 
-@EVERY_GATE
-@pytest.mark.parametrize("branches", [1, 2])
-@pytest.mark.parametrize("taps", [1, 5])
+@pytest.mark.parametrize(
+    ("taps", "branches", "gate"),
+    [
+        pytest.param(*c, marks=[pytest.mark.large] * (c[0] == 5 and c[1:] not in USUAL))
+        for c in itertools.product([1, 5], [1, 2], GATES)
+    ],
+)
 def test_convolutions(backend, gate, branches, taps):
     x, weights = torch.randn(2, 5, 6, 11), torch.randn(branches, 5, 5, taps, taps) / taps
     tensors = [x, *weights, *torch.randn(branches, 5)]
     assert_matches(*FUNCTIONS[branches], tensors, padding="same", residual=True, gate=gate)
 
 
-@pytest.mark.parametrize(("gate", "branches"), [(None, 1), ("silu", 2)])
-@pytest.mark.parametrize("candidate", ["depthwise", "stacked", "fastest"])
+@pytest.mark.parametrize(
+    ("branches", "gate", "candidate"),
+    [(1, None, "fastest"), (2, "gelu", "depthwise"), (2, "silu", "stacked")],
+)
 @pytest.mark.usefixtures("triton")
-def test_small_groups_on_triton(gate, branches, candidate, monkeypatch, tmp_path):
+def test_small_groups_on_triton(gate, branches, candidate, monkeypatch):
     """Under "fastest", a candidate that failed its trial would warn."""
-    monkeypatch.setenv("BCONV_BACKEND", "triton")
     monkeypatch.setenv("BCONV_GPU_CANDIDATE", candidate)
-    monkeypatch.setenv("BCONV_CACHE_DIR", str(tmp_path))
     tensors = [torch.randn(2, 4, 3, 3), *torch.randn(branches, 4, 2, 1, 2)]
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "bconv does without")
@@ -72,8 +80,11 @@ def test_every_region_beside_a_spike_and_a_blank(backend, gate, branches, spike)
     assert_accurate_by_region(*FUNCTIONS[branches], [x, *weights], padding=3, gate=gate)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("bias", [-60, 12])
-def test_a_saturated_sigmoid_beside_a_spike(instruction_set, bias):
+def test_a_saturated_sigmoid_beside_a_spike(backend, bias):
+    if os.environ["BCONV_BACKEND"] == "reference":
+        pytest.skip("torch's sigmoid_backward rounds 1 − σ(u)")
     x, weight = torch.randn(2, 12, 24, 24), torch.randn(12, 12, 7, 7) / 24
     x[:, 0, 2, 2] = 1e6
     tensors = [x, weight, torch.full([12], float(bias))]

@@ -78,7 +78,10 @@ def meta(*shape, dtype):
         (90, torch.float16, (2**20, 5, 99, 70), 3, 3, 1, {"stride": (2, 3)}, "direct-128"),
         (90, torch.bfloat16, (1, 1, 1, 1), 1, 1, 2, {"residual": True}, "direct-64"),
         (90, torch.bfloat16, (64, 3, 1, 5), 3, 5, 1, {"padding": (2, 2)}, "spectral-paired"),
-        (80, torch.float16, (2**20, 6, 99, 70), 10, 1, 1, {"groups": 2}, "depthwise"),
+        pytest.param(
+            *(80, torch.float16, (2**20, 6, 99, 70), 10, 1, 1, {"groups": 2}, "depthwise"),
+            marks=pytest.mark.large,
+        ),
     ],
     ids=["ragged float32", "strided relu with 64-bit offsets", "all ones", "paired relu", "groups"],
 )
@@ -128,13 +131,13 @@ def test_gates(gate, branches, name):
         assert compile_and_fit(launch, 90).spilled_bytes == 0, launch.name
 
 
-USUAL_GROUPS = [(90, torch.bfloat16, 32, 7, 1), (86, torch.float32, 8, 3, 2)]
+USUAL_GROUPS = (90, torch.bfloat16, 32, 7, 1)
 EVERY_GROUPS = itertools.product(TENSOR_CORES, kernels.DTYPES, [32, 8], [3, 7], [1, 2])
 
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "groups", "taps", "stride"),
-    [pytest.param(*c, marks=[pytest.mark.large] * (c not in USUAL_GROUPS)) for c in EVERY_GROUPS],
+    [pytest.param(*c, marks=[pytest.mark.large] * (c != USUAL_GROUPS)) for c in EVERY_GROUPS],
     ids=str,
 )
 def test_depthwise(capability, dtype, groups, taps, stride):
