@@ -47,7 +47,9 @@ CASES = {
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
-@pytest.mark.parametrize("case", marked(CASES, large=["bimpala-32", "bimpala-16", "bimpala-8", "tiled"]))
+@pytest.mark.parametrize(
+    "case", marked(CASES, large=["bimpala-32", "bimpala-16", "bimpala-8", "tiled"])
+)
 def test_gate(backend, case, layout):
     shape, options = CASES[case]
     x, *parameters = tensors(*shape)

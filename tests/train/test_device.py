@@ -95,7 +95,10 @@ class Tape(TorchDispatchMode):
 
 
 @both_precisions
-def test_replayed_rollouts_and_passes_follow_new_frames_and_weights(monkeypatch, precision):
+@pytest.mark.parametrize("forced", ["cpu", "reference"])
+def test_replayed_rollouts_and_passes_follow_new_frames_and_weights(monkeypatch, precision, forced):
+    # By default, a dispatch mode such as the tape sees another of plain PyTorch's forms.
+    monkeypatch.setenv("BCONV_BACKEND", forced)
     monkeypatch.setitem(games.GROUPS, "cpu", 2)
     for name in ("Stream", "stream", "current_stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
