@@ -28,7 +28,9 @@ def prepare(call: ConvCall, training: bool, forced: bool) -> Plan | None:
     schedules = [schedule for task in tasks if (schedule := choose_schedule(task))]
     if not tasks or len(schedules) < len(tasks):
         return None
-    if not forced and expected_gain(tasks, schedules, call) <= 1:
+    # The model underrates oneDNN's strided kernels, which need no staging with the channels last.
+    strided = schedules[0].direct and max(call.stride) > 1 and is_channels_last(call.x)
+    if not forced and expected_gain(tasks, schedules, call) <= (1.3 if strided else 1):
         return None
     return Plan(forward_pass(call, schedules[0]), backward_pass(call, schedules[-1]))
 
