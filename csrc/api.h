@@ -53,6 +53,7 @@ enum class Gate { kNone, kRelu, kSigmoid, kSilu, kGelu, kCount };
 // What the direct kernels multiply: floats, or pairs of bfloat16 with or without an instruction.
 enum class Factors { kFloats, kPairs, kEmulatedPairs };
 
+// The arguments that both passes of a dense convolution take, and its schedule.
 struct Convolution {
   Images<const float> x;
   int branches;  // 2: y = gate(u)·v.  1: y = gate(u).
@@ -62,23 +63,23 @@ struct Convolution {
   Index block;  // tiles that are multiplied together at each frequency
   Index teams;  // groups of threads, each with its own images
   bool banded;  // or with its own bands of images
-  Chunk chunk;  // no rows: the filters' spectra are held whole
+  Chunk chunk;  // no rows: the transformed filters are held whole
   Factors factors;
   int threads;
 };
 
 struct ConvForward : Convolution {
-  bool reuse_filters;  // keep their spectra for the next call
+  bool reuse_filters;  // cache the transformed filters for the next call
   const float* bias[2];
   Images<const float> addend;  // added to y
   Images<float> y;
-  Images<float> kept[2];  // u and v, for the backward pass
+  Images<float> saved[2];  // u and v, for the backward pass
 };
 
 struct ConvBackward : Convolution {
   Images<const float> grad;
-  Images<const float> kept[2];  // absent for one branch without a gate
-  Images<const float> addend;   // added to grad_x; must be grad_x itself where tiles overlap
+  Images<const float> saved[2];  // absent for one branch without a gate
+  Images<const float> addend;    // added to grad_x; must be grad_x itself where tiles overlap
   Images<float> grad_x;
   Images<float> grad_weight[2];
   float* grad_bias[2];
@@ -108,6 +109,7 @@ struct GroupedBackward : Grouped {
   Images<float> grad_x, grad_weight[2], grad_bias[2];
 };
 
+// A max-pool's square window.
 struct Window {
   Index size, stride, padding;
 };
@@ -128,6 +130,7 @@ struct PoolBackward {
   int threads;
 };
 
+// The arguments that both passes of a convolution and max-pool on uint8 frames take.
 struct Stem {
   Images<const std::uint8_t> frames;  // channels last and dense
   Axis rows, columns;
@@ -151,13 +154,14 @@ struct StemBackward : Stem {
   float* grad_bias;           // [parts · channels]
 };
 
-// Matrices are [1, columns, 1, rows].
+// out = a·b + addend. Matrices are [1, columns, 1, rows].
 struct Matmul {
   Images<const float> a, b, addend;
   Images<float> out;
   int threads;
 };
 
+// The entry points of one instruction set.
 struct Kernels {
   const char* name;
   int lanes;

@@ -256,7 +256,7 @@ struct OneGroup {
 void conv_forward(const std::string& isa, int threads, AxisTuple rows, AxisTuple columns,
                   Schedule schedule, Array x, Array u, Maybe<Array> v,
                   Maybe<Flat<const float>> bias_u, Maybe<Flat<const float>> bias_v,
-                  Maybe<Array> addend, Array y, Maybe<Array> kept) {
+                  Maybe<Array> addend, Array y, Maybe<Array> saved) {
   ConvForward args{};
   args.reuse_filters = schedule[7];
   args.y = images<float>(y, "y");
@@ -265,11 +265,11 @@ void conv_forward(const std::string& isa, int threads, AxisTuple rows, AxisTuple
   args.bias[0] = flat(bias_u, output[1], "bias");
   args.bias[1] = flat(bias_v, output[1], "bias");
   args.addend = images<const float>(addend, output, "addend");
-  split_branches(args.kept, kept, args.branches, output);
+  split_branches(args.saved, saved, args.branches, output);
   const Kernels& kernels = kernels_named(isa);
   for (OneGroup group{0, schedule[1]}; group.number < group.groups; ++group.number) {
     ConvForward part = args;
-    group.maps(part.x, part.addend, part.y, part.kept[0], part.kept[1]);
+    group.maps(part.x, part.addend, part.y, part.saved[0], part.saved[1]);
     group.banks(part.weight[0], part.weight[1]);
     group.biases(part.bias, part.y.channels);
     launch(schedule[0] ? kernels.direct_forward : kernels.conv_forward, part);
@@ -279,15 +279,15 @@ void conv_forward(const std::string& isa, int threads, AxisTuple rows, AxisTuple
 // It computes both branches' gradients or neither's.
 void conv_backward(const std::string& isa, int threads, AxisTuple rows, AxisTuple columns,
                    Schedule schedule, Array x, Array u, Maybe<Array> v, Array grad,
-                   Maybe<Array> kept, Maybe<Array> addend, Maybe<Array> grad_x, Maybe<Array> grad_u,
-                   Maybe<Array> grad_v, Maybe<Flat<float>> grad_bias_u,
+                   Maybe<Array> saved, Maybe<Array> addend, Maybe<Array> grad_x,
+                   Maybe<Array> grad_u, Maybe<Array> grad_v, Maybe<Flat<float>> grad_bias_u,
                    Maybe<Flat<float>> grad_bias_v) {
   ConvBackward args{};
   args.grad = images<const float>(grad, "grad");
   const Shape output = shape_of(args.grad);
   describe(args, x, u, v, output, rows, columns, schedule, threads);
-  split_branches(args.kept, kept, args.branches, output);
-  require(kept || (!v && args.gate == Gate::kNone), "branches");
+  split_branches(args.saved, saved, args.branches, output);
+  require(saved || (!v && args.gate == Gate::kNone), "branches");
   args.addend = images<const float>(addend, shape_of(args.x), "addend");
   args.grad_x = images<float>(grad_x, shape_of(args.x), "grad_x");
   if (args.addend.data == args.grad_x.data) args.grad_x.streamed = false;
@@ -308,7 +308,7 @@ void conv_backward(const std::string& isa, int threads, AxisTuple rows, AxisTupl
   const Kernels& kernels = kernels_named(isa);
   for (OneGroup group{0, schedule[1]}; group.number < group.groups; ++group.number) {
     ConvBackward part = args;
-    group.maps(part.x, part.grad, part.kept[0], part.kept[1], part.addend, part.grad_x);
+    group.maps(part.x, part.grad, part.saved[0], part.saved[1], part.addend, part.grad_x);
     group.banks(part.weight[0], part.weight[1], part.grad_weight[0], part.grad_weight[1]);
     group.biases(part.grad_bias, part.grad.channels);
     launch(schedule[0] ? kernels.direct_backward : kernels.conv_backward, part);
@@ -517,9 +517,9 @@ NB_MODULE(_cpu, m) {
   const auto exact = [](const char* name) { return nb::arg(name).noconvert(); };
   m.def("conv_forward", conv_forward, "isa"_a, "threads"_a, "rows"_a, "columns"_a, "schedule"_a,
         exact("x"), exact("u"), exact("v").none(), exact("bias_u").none(), exact("bias_v").none(),
-        exact("addend").none(), exact("y"), exact("kept").none());
+        exact("addend").none(), exact("y"), exact("saved").none());
   m.def("conv_backward", conv_backward, "isa"_a, "threads"_a, "rows"_a, "columns"_a, "schedule"_a,
-        exact("x"), exact("u"), exact("v").none(), exact("grad"), exact("kept").none(),
+        exact("x"), exact("u"), exact("v").none(), exact("grad"), exact("saved").none(),
         exact("addend").none(), exact("grad_x").none(), exact("grad_u").none(),
         exact("grad_v").none(), exact("grad_bias_u").none(), exact("grad_bias_v").none());
   m.def("grouped_forward", grouped_forward, "isa"_a, "threads"_a, "rows"_a, "columns"_a,
@@ -543,6 +543,6 @@ NB_MODULE(_cpu, m) {
   m.def("run_on_threads", run_on_threads, "threads"_a, "work"_a);
   m.def("release_memory", [] {
     release_workspace();
-    release_cached_spectra();
+    release_cached_filters();
   });
 }

@@ -15,7 +15,7 @@ constexpr std::size_t kBudgetBytes = std::size_t{96} << 20;
 
 using Key = std::vector<Index>;
 
-// The spectra, then the copy of each weight.
+// One layer's transformed filters, followed by a copy of each weight.
 struct Entry {
   Key key;
   Mapping memory;
@@ -45,7 +45,7 @@ Key key_of(const Convolution& conv, int lanes) {
 
 }  // namespace
 
-CachedSpectra cached_spectra(const Convolution& conv, int lanes, std::size_t bytes) {
+CachedFilters cached_filters(const Convolution& conv, int lanes, std::size_t bytes) {
   std::size_t total = bytes;
   for (int i = 0; i < conv.branches; ++i) total += span_bytes(conv.weight[i]);
   if (total > kBudgetBytes / 2) return {nullptr, false};
@@ -63,8 +63,8 @@ CachedSpectra cached_spectra(const Convolution& conv, int lanes, std::size_t byt
         [&](const Entry& entry) { return (used += entry.memory.size()) > kBudgetBytes; });
   }
 
-  char* const spectra = entries.front().memory.data();
-  char* const copies[2] = {spectra + bytes, spectra + bytes + span_bytes(conv.weight[0])};
+  char* const filters = entries.front().memory.data();
+  char* const copies[2] = {filters + bytes, filters + bytes + span_bytes(conv.weight[0])};
   parallel(conv.threads, [&] {
     for (const Index i : MyShare(conv.branches)) {
       const std::size_t size = span_bytes(conv.weight[i]);
@@ -74,9 +74,9 @@ CachedSpectra cached_spectra(const Convolution& conv, int lanes, std::size_t byt
       }
     }
   });
-  return {spectra, ready};
+  return {filters, ready};
 }
 
-void release_cached_spectra() { entries.clear(); }
+void release_cached_filters() { entries.clear(); }
 
 }  // namespace bconv

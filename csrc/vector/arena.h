@@ -18,6 +18,7 @@
 
 namespace bconv::BCONV_ISA {
 
+// A bump allocator over the calling thread's workspace.
 class Arena {
  public:
   // Runs lay_out(arena) twice: to measure, then on real memory.

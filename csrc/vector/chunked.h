@@ -1,14 +1,15 @@
-// The products of a block, without ever holding the filters' spectra whole.
+// The products of a block, without ever holding all of the transformed filters.
 //
-// With few tiles or wide layers those spectra would be most of the memory traffic. Here the block
+// With few tiles or wide layers those would be most of the memory traffic. Here the block
 // is packed for all frequencies first. A thread then takes a few columns of the filters' matrices,
 // transforms a chunk of their rows into a buffer that stays in its cache, and uses it at once.
 #pragma once
 
-#include "filter_spectra.h"
+#include "fourier_filters.h"
 
 namespace bconv::BCONV_ISA {
 
+// Multiplies a block by filters that are transformed a chunk at a time.
 class ChunkedProducts {
  public:
   // The filters' matrices have a row for each lane of `rows`.
@@ -35,11 +36,11 @@ class ChunkedProducts {
   }
 
   // One part of the columns of sum_over_channels. results(bin, column) is where it goes, and
-  // transform(row, column, spectra) gives one plane of the filters.
+  // transform(row, column, fourier) gives one plane of the filters.
   template <class Results, class TransformFilter>
   void apply_filters(Index tiles, Index column_part, Results&& results,
                      TransformFilter&& transform) const {
-    const FilterSpectra buffer = my_buffer();
+    const FourierFilters buffer = my_buffer();
     const Index first = column_part * chunk_.columns, columns = columns_in(column_part);
     for (Index part = 0; part < row_parts(); ++part) {
       each_filter(part, column_part, transform);
@@ -57,11 +58,11 @@ class ChunkedProducts {
     }
   }
 
-  // One chunk of sum_over_tiles with inputs(bin, column), handed to recover(row, column, spectra).
+  // One chunk of sum_over_tiles with inputs(bin, column), handed to recover(row, column, fourier).
   template <class Inputs, class RecoverFilter>
   void correlate(Index tiles, Index part, Index column_part, Inputs&& inputs,
                  RecoverFilter&& recover) const {
-    const FilterSpectra buffer = my_buffer();
+    const FourierFilters buffer = my_buffer();
     const Index first = column_part * chunk_.columns, columns = columns_in(column_part);
     for (Index bin = 0; bin < bins_; ++bin) {
       const PackedTiles a = packed(tiles, part, bin);
@@ -78,7 +79,7 @@ class ChunkedProducts {
   }
 
  private:
-  FilterSpectra my_buffer() const { return buffers_.copy(thread_number()); }
+  FourierFilters my_buffer() const { return buffers_.copy(thread_number()); }
   Planes rows_in(Index part) const { return rows_.part(part * chunk_.rows, chunk_.rows); }
   Index columns_in(Index part) const {
     return min(chunk_.columns, columns_ - part * chunk_.columns);
@@ -93,7 +94,7 @@ class ChunkedProducts {
 
   template <class Visit>
   void each_filter(Index part, Index column_part, Visit&& visit) const {
-    const FilterSpectra buffer = my_buffer();
+    const FourierFilters buffer = my_buffer();
     const Planes planes = rows_in(part);
     for (Index plane = 0; plane < planes.count; ++plane) {
       for (Index row = plane * kLanes; row < plane * kLanes + planes.lanes(plane); ++row) {
@@ -109,7 +110,7 @@ class ChunkedProducts {
   const Index bins_;
   const Planes rows_;
   const Index columns_;
-  FilterSpectra buffers_;
+  FourierFilters buffers_;
   Packed* packed_ = nullptr;
 };
 

@@ -61,23 +61,23 @@ class BackwardPass : SpectralPass {
         wants_input_ ? tiling_.colours() : 1, bins_,
         chunked_ ? chunks_.column_parts() * (wants_input_ + wants_weights_ * chunks_.row_parts())
                  : 0,
-        [&](const Seat& seat, Index number) {
+        [&](const WorkItem& item, Index number) {
           const Group in(inputs_, number), out(outputs_, number);
           if (wants_weights_ && in.count) {
-            transform_input(transform, seat.tile, in,
-                            slot(seat).planes(out_.count + in.first * phases_));
+            transform_input(transform, item.tile, in,
+                            slot(item).planes(out_.count + in.first * phases_));
           }
           if (out.count)
-            transform_grad(transform, seat.tile, out, slot(seat).planes(out.first * branches_));
+            transform_grad(transform, item.tile, out, slot(item).planes(out.first * branches_));
         },
         [&](const Block& block, Index bin) { multiply(block, bin); },
         [&](const Block& block, Index task) { multiply_chunk(transform, block, task); },
-        [&](const Seat& seat, Index number) {
+        [&](const WorkItem& item, Index number) {
           const Group in(inputs_, number);
           if (wants_input_ && in.count) {
-            each_part(in, slot(seat).planes(result_plane_ + in.first * phases_),
-                      [&](Index first, Index vectors, Spectra from) {
-                        drain(transform, repair, seat, first, vectors, from);
+            each_part(in, slot(item).planes(result_plane_ + in.first * phases_),
+                      [&](Index first, Index vectors, FourierPlanes from) {
+                        drain(transform, repair, item, first, vectors, from);
                       });
           }
         });
@@ -102,7 +102,7 @@ class BackwardPass : SpectralPass {
   }
 
   void transform_weight(Transform& transform, Index row, Index plane, Index vectors,
-                        const Spectra& to) const {
+                        const FourierPlanes& to) const {
     transform_filters(transform, args_.weight[out_.branch_of(row)],
                       {out_.channel_of(row), plane / phases_, vectors},
                       taps_of(plane % phases_).mirrored(), scale_, to);
@@ -132,14 +132,14 @@ class BackwardPass : SpectralPass {
     barrier();
   }
 
-  void recover(Transform& transform, Index row, Index plane, Index vectors, const Spectra& from,
-               bool accumulate) const {
+  void recover(Transform& transform, Index row, Index plane, Index vectors,
+               const FourierPlanes& from, bool accumulate) const {
     TapCheck checks[kGroupVectors];
     recover_filters(
         transform, args_.grad_weight[out_.branch_of(row)],
         {out_.channel_of(row), plane / phases_, vectors}, taps_of(plane % phases_).mirrored(),
         scale_, from, accumulate,
-        [&](Index v, Index i, Index j, Vec tap) { return checks[v].see(geometry_, i, j, tap); });
+        [&](Index v, Index i, Index j, Vec tap) { return checks[v].add(geometry_, i, j, tap); });
     for (Index v = 0; v < vectors; ++v) {
       const Index filter = (plane + v * phases_) * filter_rows_ + row;
       energies_[filter] = from.at(v, energy_bin_)->re + (accumulate ? energies_[filter] : Vec{});
@@ -158,11 +158,11 @@ class BackwardPass : SpectralPass {
         Vec energies{};
         for (Index phase = 0; phase < phases_; ++phase) {
           const Index filter = (vector * phases_ + phase) * filter_rows_ + plane * kLanes + lane;
-          check.add(checks_[filter]);
+          check.merge(checks_[filter]);
           energies += energies_[filter];
         }
         const Vec terms = root_of(energies) * g_size_ * x_size_;
-        if (check.has_doubts(geometry_, terms)) repair.add(lane, terms);
+        if (check.is_suspect(geometry_, terms)) repair.add(lane, terms);
       }
       repair.run(
           tiling_, 0, tiling_.images * tiling_.per_image(),
@@ -185,14 +185,14 @@ class BackwardPass : SpectralPass {
                second ? other : wanted, second ? wanted : other, [](int, Vec) {});
   }
 
-  void transform_grad(Transform& transform, const Tile& tile, Group group, Spectra to) const {
+  void transform_grad(Transform& transform, const Tile& tile, Group group, FourierPlanes to) const {
     const Placement rows{0, tile.rows.outputs};
     Norm norms[kGroupVectors][2];
     transform.over(to).forward(group.count * branches_, rows, to, [&](Index i, const Lines& lines) {
       for (Index v = 0; v < group.count; ++v) {
         Norm pair[2] = {norms[v][0], norms[v][1]};
         read_gated(args_, output_run(tile, group.first + v, i), lines(v * branches_),
-                   lines(v * branches_ + 1), [&](int branch, Vec g) { pair[branch].see(g); });
+                   lines(v * branches_ + 1), [&](int branch, Vec g) { pair[branch].add(g); });
         norms[v][0] = pair[0];
         norms[v][1] = pair[1];
       }
@@ -215,7 +215,7 @@ class BackwardPass : SpectralPass {
 
   void multiply(const Block& block, Index bin) const {
     const Index tiles = block.tiles;
-    const FilterSpectra sums = grad_filters_.copy(block.team);
+    const FourierFilters sums = grad_filters_.copy(block.team);
     const Matrix g = slots_at(block, bin, 0), x = slots_at(block, bin, out_.count);
     if (bin == energy_bin_) both_to_energies(block, g, x);
     if (bin == 0 && args_.grad_bias[0]) add_to_biases(block, g);
@@ -242,10 +242,10 @@ class BackwardPass : SpectralPass {
     const auto planes_from = [&](Index first) {
       return [&, first](Index bin, Index plane) { return slots_at(block, bin, first + plane); };
     };
-    const auto transform_one = [&](Index row, Index plane, Spectra to) {
+    const auto transform_one = [&](Index row, Index plane, FourierPlanes to) {
       transform_weight(transform, row, plane, 1, to);
     };
-    const auto recover_one = [&](Index row, Index plane, Spectra from) {
+    const auto recover_one = [&](Index row, Index plane, FourierPlanes from) {
       recover(transform, row, plane, 1, from, block.round > 0);
     };
     const Index parts = chunks_.column_parts(), row_part = task / parts - wants_input_;
@@ -265,9 +265,9 @@ class BackwardPass : SpectralPass {
   }
 
   // Where tiles overlap, each one's share is checked on its own.
-  void drain(Transform& whole, RowRepair& repair, const Seat& seat, Index first_vector,
-             Index vectors, Spectra planes) const {
-    const Tile& tile = seat.tile;
+  void drain(Transform& whole, RowRepair& repair, const WorkItem& item, Index first_vector,
+             Index vectors, FourierPlanes planes) const {
+    const Tile& tile = item.tile;
     const Index across = args_.columns.stride;
     const Sources sources{
         tiling_.rows.reach(tile.rows, true), tiling_.columns.reach(tile.columns, true), out_,
@@ -279,18 +279,19 @@ class BackwardPass : SpectralPass {
         }};
     for (Index row_phase = 0; row_phase < args_.rows.stride; ++row_phase) {
       const Phase rows = phase_of(tile.rows, args_.rows, row_phase);
-      const Spectra from = planes.planes(row_phase * across);
+      const FourierPlanes from = planes.planes(row_phase * across);
       Transform transform = whole.over(from);
       Vec noises[max(kGroupVectors, kLargestSpectralStride)];
       const Vec no_biases[kGroupVectors] = {};
-      invert_columns(transform, seat, vectors * across, from, noises);
-      for (Index phase = 1; phase < across; ++phase) noises[0] = louder(noises[0], noises[phase]);
+      invert_columns(transform, item, vectors * across, from, noises);
+      for (Index phase = 1; phase < across; ++phase)
+        noises[0] = max_magnitude(noises[0], noises[phase]);
       const RowCheck check(Gate::kNone, 1, vectors, noises, no_biases, kGradientTolerance);
       transform.inverse_rows(vectors * across, rows.placed, [&](Index i, const Lines& phases) {
         Complex joined[kLargestTransform];
         const Lines lines =
             (across > 1 ? join(phases, across, joined) : phases).from(tile.columns.input_position);
-        repair.mend<NoGate, 1>(check, sources, first_vector, rows.sample(i), lines);
+        repair.repair<NoGate, 1>(check, sources, first_vector, rows.sample(i), lines);
         for (Index v = 0; v < vectors; ++v) {
           const Line line = lines(v);
           write_sum(args_.grad_x, args_.addend, input_run(tile, first_vector + v, rows.sample(i)),
@@ -304,7 +305,7 @@ class BackwardPass : SpectralPass {
   const bool wants_input_, wants_weights_;
   const Index result_plane_, filter_rows_;
   const TapGeometry geometry_;
-  FilterSpectra filters_, grad_filters_;
+  FourierFilters filters_, grad_filters_;
   ChunkedProducts chunks_;
   BiasSums bias_sums_;
   float g_size_ = 1, x_size_ = 1;

@@ -26,7 +26,7 @@ class ForwardPass : SpectralPass {
     });
     // Last, so that nothing can fail between claiming an entry and filling it in.
     if (!args.reuse_filters || chunked_) return;
-    const CachedSpectra cached = cached_spectra(args, kLanes, filters_.bytes());
+    const CachedFilters cached = cached_filters(args, kLanes, filters_.bytes());
     if (cached.data) filters_.place(cached.data);
     filters_ready_ = cached.ready;
   }
@@ -37,19 +37,19 @@ class ForwardPass : SpectralPass {
     if (!filters_ready_ && !chunked_) transform_weights(transform);
     run_blocks(
         1, bins_, chunked_ ? chunks_.column_parts() : 0,
-        [&](const Seat& seat, Index number) {
+        [&](const WorkItem& item, Index number) {
           const Group group(inputs_, number);
           if (!group.count) return;
-          const Spectra inputs = slot(seat).planes(first_input_plane_, input_step_);
-          transform_input(transform, seat.tile, group, inputs.planes(group.first * phases_));
+          const FourierPlanes inputs = slot(item).planes(first_input_plane_, input_step_);
+          transform_input(transform, item.tile, group, inputs.planes(group.first * phases_));
         },
         [&](const Block& block, Index bin) { multiply(block, bin); },
         [&](const Block& block, Index part) { multiply_chunk(transform, block, part); },
-        [&](const Seat& seat, Index number) {
+        [&](const WorkItem& item, Index number) {
           const Group group(outputs_, number);
           if (!group.count) return;
-          const Spectra from = slot(seat).planes(group.first * branches_);
-          drain(transform.over(from), repair, seat, group, from);
+          const FourierPlanes from = slot(item).planes(group.first * branches_);
+          drain(transform.over(from), repair, item, group, from);
         });
   }
 
@@ -66,7 +66,7 @@ class ForwardPass : SpectralPass {
   }
 
   void transform_weight(Transform& transform, Index branch, Index row, Index first_vector,
-                        Index vectors, const Spectra& to) const {
+                        Index vectors, const FourierPlanes& to) const {
     transform_filters(transform, with_outputs_along_lanes(args_.weight[branch]),
                       {in_.channel_of(row), first_vector, vectors}, taps_of(in_.branch_of(row)),
                       scale_, to);
@@ -75,7 +75,7 @@ class ForwardPass : SpectralPass {
   void multiply_chunk(Transform& transform, const Block& block, Index part) const {
     chunks_.apply_filters(
         block.tiles, part, [&](Index bin, Index plane) { return slots_at(block, bin, plane); },
-        [&](Index row, Index plane, Spectra to) {
+        [&](Index row, Index plane, FourierPlanes to) {
           transform_weight(transform, plane % branches_, row, plane / branches_, 1, to);
         });
   }
@@ -95,12 +95,12 @@ class ForwardPass : SpectralPass {
                       slots_at(block, bin, 0), false, prefetcher);
   }
 
-  void drain(Transform transform, RowRepair& repair, const Seat& seat, Group group,
-             Spectra from) const {
-    const Tile& tile = seat.tile;
+  void drain(Transform transform, RowRepair& repair, const WorkItem& item, Group group,
+             FourierPlanes from) const {
+    const Tile& tile = item.tile;
     const Index planes = group.count * branches_;
     Vec noises[kGroupPlanes], biases[kGroupPlanes];
-    invert_columns(transform, seat, planes, from, noises);
+    invert_columns(transform, item, planes, from, noises);
     for (Index plane = 0; plane < planes; ++plane) {
       biases[plane] = bias_of(args_, plane % branches_, group.first + plane / branches_);
     }
@@ -115,7 +115,7 @@ class ForwardPass : SpectralPass {
         }};
     transform.inverse_rows(planes, {0, tile.rows.outputs}, [&](Index i, const Lines& lines) {
       with_gate(args_.gate, args_.branches, [&]<class G, int Branches>() BCONV_INLINE_LAMBDA {
-        repair.mend<G, Branches>(check, sources, group.first, i, lines);
+        repair.repair<G, Branches>(check, sources, group.first, i, lines);
       });
       for (Index v = 0; v < group.count; ++v) {
         const Run run = output_run(tile, group.first + v, i);
@@ -128,7 +128,7 @@ class ForwardPass : SpectralPass {
   // Without a stride, input vector v borrows the plane of u's vector v. Either way one group's
   // planes are its own.
   const Index first_input_plane_, input_step_;
-  FilterSpectra filters_;
+  FourierFilters filters_;
   ChunkedProducts chunks_;
   bool filters_ready_ = false;
 };

@@ -24,6 +24,7 @@ constexpr Index kPieceTerms = 192;
 
 inline float* floats(Vec* vectors) { return reinterpret_cast<float*>(vectors); }
 
+// A pass whose slots hold padded tiles of pixels.
 class DirectPass : protected Pass {
  protected:
   template <class Args>
@@ -31,7 +32,7 @@ class DirectPass : protected Pass {
       : Pass(conv),
         taps_(conv.weight[0].height * conv.weight[0].width),
         terms_(inputs_ * taps_),
-        strips_(ceil_div(output_planes(), kStripVectors)),
+        strips_(ceil_div(out_.count, kStripVectors)),
         paired_(conv.factors != Factors::kFloats),
         channels_first_(paired_ || conv.weight[0].channel_stride != 1),
         plane_size_((conv.block * conv.rows.transform * conv.columns.transform) | 1),
@@ -76,7 +77,7 @@ class DirectPass : protected Pass {
   Offsets packed(const Index* into_a, Index count) const { return {into_a, packed_rows_, count}; }
 
   Columns strip_columns(Index strip) const {
-    return {packed_columns_, min(kStripVectors, output_planes() - strip * kStripVectors)};
+    return {packed_columns_, min(kStripVectors, out_.count - strip * kStripVectors)};
   }
 
   // Each output pixel of the block: where its patch starts, and where it lies in a strip.
@@ -115,27 +116,27 @@ class DirectPass : protected Pass {
 
   // Calls visit(run, pixels) for the part of a slot that lies inside the image.
   template <class Visit>
-  void each_input_row(const Seat& seat, Group group, Vec* slots, Visit&& visit) const {
-    const Span rows = seat.tile.rows, columns = seat.tile.columns;
+  void each_input_row(const WorkItem& item, Group group, Vec* slots, Visit&& visit) const {
+    const Span rows = item.tile.rows, columns = item.tile.columns;
     for (Index i = 0; i < rows.inputs; ++i) {
-      Vec* row = slots + slot_row(seat.number, rows.input_position + i) + columns.input_position;
+      Vec* row = slots + slot_row(item.slot, rows.input_position + i) + columns.input_position;
       for (Index v = group.first; v < group.first + group.count; ++v) {
-        visit(input_run(seat.tile, v, i), row + v * plane_size_);
+        visit(input_run(item.tile, v, i), row + v * plane_size_);
       }
     }
   }
 
-  void clear_slot(const Seat& seat, Group group, Vec* slots) const {
+  void clear_slot(const WorkItem& item, Group group, Vec* slots) const {
     for (Index v = group.first; v < group.first + group.count; ++v) {
-      std::memset(slots + v * plane_size_ + slot_row(seat.number, 0), 0,
+      std::memset(slots + v * plane_size_ + slot_row(item.slot, 0), 0,
                   slot_row(1, 0) * sizeof(Vec));
     }
   }
 
-  void fill_input(const Seat& seat, Group group) const {
-    const bool padded = seat.tile.rows.inputs * seat.tile.columns.inputs < slot_row(1, 0);
-    if (padded) clear_slot(seat, group, x_slots(seat.block));
-    each_input_row(seat, group, x_slots(seat.block), [&](const Run& run, Vec* pixels) {
+  void fill_input(const WorkItem& item, Group group) const {
+    const bool padded = item.tile.rows.inputs * item.tile.columns.inputs < slot_row(1, 0);
+    if (padded) clear_slot(item, group, x_slots(item.block));
+    each_input_row(item, group, x_slots(item.block), [&](const Run& run, Vec* pixels) {
       read_pixels(conv_.x, run, [=](Index j, Vec pixel) { pixels[j] = pixel; });
     });
   }

@@ -6,7 +6,6 @@
 // team sums the weights' gradient in place and the others in copies, added in order at the end.
 #include "direct.h"
 #include "entry.h"
-#include "product.h"
 
 namespace bconv::BCONV_ISA {
 namespace {
@@ -18,7 +17,6 @@ class DirectBackwardPass : DirectPass {
         args_(args),
         wants_input_(args.grad_x.data),
         wants_weights_(args.grad_weight[0].data),
-        out_{outputs_, branches_},
         weight_size_(outputs_ * terms_) {
     const Index piece_strips = ceil_div(taps_, kStripVectors);
     Arena::build([&](Arena& arena) {
@@ -31,7 +29,7 @@ class DirectBackwardPass : DirectPass {
       copies_ = arena.take<float>((args.teams - 1) * branches_ * weight_size_);
       pieces_.reserve(arena, args.threads,
                       max(kPieceTerms, piece_strips * kTermsAtOnce) * kStripVectors);
-      bias_sums_.reserve(arena, args.teams, output_planes());
+      bias_sums_.reserve(arena, args.teams, out_.count);
     });
     fill_tables();
     bias_sums_.clear(args.teams);
@@ -45,18 +43,18 @@ class DirectBackwardPass : DirectPass {
   void run() const {
     run_blocks(
         wants_input_ ? tiling_.colours() : 1, members_, 0,
-        [&](const Seat& seat, Index number) {
+        [&](const WorkItem& item, Index number) {
           const Group in(inputs_, number);
-          if (wants_weights_) fill_input(seat, in);
-          if (wants_weights_ && paired_) pair_inputs(seat, in);
-          if (wants_input_) clear_slot(seat, in, grad_slots(seat.block));
-          fill_grad(seat, Group(outputs_, number));
+          if (wants_weights_) fill_input(item, in);
+          if (wants_weights_ && paired_) pair_inputs(item, in);
+          if (wants_input_) clear_slot(item, in, grad_slots(item.block));
+          fill_grad(item, Group(outputs_, number));
         },
         [&](const Block& block, Index member) { multiply(block, member); },
         [](const Block&, Index) {},
-        [&](const Seat& seat, Index number) {
+        [&](const WorkItem& item, Index number) {
           if (!wants_input_) return;
-          each_input_row(seat, Group(inputs_, number), grad_slots(seat.block),
+          each_input_row(item, Group(inputs_, number), grad_slots(item.block),
                          [&](const Run& run, Vec* pixels) {
                            write_sum(args_.grad_x, args_.addend, run,
                                      [=](Index j) { return pixels[j]; });
@@ -80,23 +78,23 @@ class DirectBackwardPass : DirectPass {
     return copies_ + ((team - 1) * branches_ + branch) * weight_size_;
   }
 
-  void fill_grad(const Seat& seat, Group group) const {
-    for (Index i = 0; i < seat.tile.rows.outputs; ++i) {
+  void fill_grad(const WorkItem& item, Group group) const {
+    for (Index i = 0; i < item.tile.rows.outputs; ++i) {
       for (Index v = group.first; v < group.first + group.count; ++v) {
-        Vec* row = g_of(seat.block) + plane_start(v * branches_) + strip_row(seat.number, i);
-        read_gated(args_, output_run(seat.tile, v, i), {row, kStripVectors},
+        Vec* row = g_of(item.block) + plane_start(v * branches_) + strip_row(item.slot, i);
+        read_gated(args_, output_run(item.tile, v, i), {row, kStripVectors},
                    {row + 1, kStripVectors}, [](int, Vec) {});
       }
-      if (paired_) pair_grad(seat, i, group.first * branches_, group.count * branches_);
+      if (paired_) pair_grad(item, i, group.first * branches_, group.count * branches_);
     }
   }
 
-  void pair_inputs(const Seat& seat, Group group) const {
+  void pair_inputs(const WorkItem& item, Group group) const {
     const Index width = args_.columns.transform, stride = args_.columns.stride;
-    const Index with_partner = seat.tile.columns.outputs > 1 ? width - stride : 0;
+    const Index with_partner = item.tile.columns.outputs > 1 ? width - stride : 0;
     for (Index v = group.first; v < group.first + group.count; ++v) {
       for (Index i = 0; i < args_.rows.transform; ++i) {
-        Vec* const row = x_slots(seat.block) + v * plane_size_ + slot_row(seat.number, i);
+        Vec* const row = x_slots(item.block) + v * plane_size_ + slot_row(item.slot, i);
         for (Index j = 0; j < width; ++j)
           row[j] = pair_of(row[j], j < with_partner ? row[j + stride] : Vec{});
       }
@@ -104,11 +102,11 @@ class DirectBackwardPass : DirectPass {
   }
 
   // Pairs one row of g twice: by planes in place, and by pixels into a buffer of their own.
-  void pair_grad(const Seat& seat, Index row, Index first_plane, Index planes) const {
-    const Index columns = seat.tile.columns.outputs;
+  void pair_grad(const WorkItem& item, Index row, Index first_plane, Index planes) const {
+    const Index columns = item.tile.columns.outputs;
     for (Index plane = 0; plane < planes; plane += 2) {
-      const Index start = plane_start(first_plane + plane) + strip_row(seat.number, row);
-      Vec *const g = g_of(seat.block) + start, *const pairs = g_by_pixels(seat.block) + start;
+      const Index start = plane_start(first_plane + plane) + strip_row(item.slot, row);
+      Vec *const g = g_of(item.block) + start, *const pairs = g_by_pixels(item.block) + start;
       for (Index j = 0; j < columns; j += 2) {
         Vec values[2][2] = {};  // [pixel][plane]
         unroll<4>([&](int n) BCONV_INLINE_LAMBDA {
@@ -135,7 +133,7 @@ class DirectBackwardPass : DirectPass {
     const Offsets terms = paired_ ? list_pixels(block, true) : pixels;
     if (wants_weights_) add_to_weights(block, terms, member - first, members_ - first);
     if (args_.grad_bias[0])
-      add_to_biases(block, terms, Share(output_planes(), member - first, members_ - first));
+      add_to_biases(block, terms, Share(out_.count, member - first, members_ - first));
   }
 
   // A column is one tap of one vector of inputs.
@@ -244,7 +242,6 @@ class DirectBackwardPass : DirectPass {
 
   const ConvBackward& args_;
   const bool wants_input_, wants_weights_;
-  const Planes out_;
   const Index weight_size_;
   Vec *g_, *pixel_pairs_, *grad_slots_;
   // The terms of the input's gradient: lanes of g's planes, and their offsets into a pixel of g.

@@ -22,10 +22,10 @@ class DirectForwardPass : DirectPass {
   void run() const {
     run_blocks(
         1, members_, 0,
-        [&](const Seat& seat, Index number) {
+        [&](const WorkItem& item, Index number) {
           const Group group(inputs_, number);
-          fill_input(seat, group);
-          if (paired_) pair_planes(seat, group);
+          fill_input(item, group);
+          if (paired_) pair_planes(item, group);
         },
         [&](const Block& block, Index member) {
           const Offsets pixels = list_pixels(block);
@@ -35,14 +35,14 @@ class DirectForwardPass : DirectPass {
             write(block, strip);
           }
         },
-        [](const Block&, Index) {}, [](const Seat&, Index) {});
+        [](const Block&, Index) {}, [](const WorkItem&, Index) {});
   }
 
  private:
-  void pair_planes(const Seat& seat, Group group) const {
+  void pair_planes(const WorkItem& item, Group group) const {
     for (Index v = 0; v < group.count; v += 2) {
-      Vec* const plane = x_slots(seat.block) + (group.first + v) * plane_size_;
-      for (Index i = slot_row(seat.number, 0); i < slot_row(seat.number + 1, 0); ++i) {
+      Vec* const plane = x_slots(item.block) + (group.first + v) * plane_size_;
+      for (Index i = slot_row(item.slot, 0); i < slot_row(item.slot + 1, 0); ++i) {
         plane[i] = pair_of(plane[i], v + 1 < group.count ? plane[i + plane_size_] : Vec{});
       }
     }

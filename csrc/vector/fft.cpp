@@ -125,14 +125,14 @@ BCONV_INLINE void inverse_dft(Load&& in, Complex* signal) {
 }
 
 template <int N>
-void forward(const Complex* signal, Complex* spectrum, Index stride) {
+void forward(const Complex* signal, Complex* bins, Index stride) {
   dft<N>([&](int n) BCONV_INLINE_LAMBDA { return signal[n]; },
-         [&](int k, Complex z) BCONV_INLINE_LAMBDA { spectrum[k * stride] = z; });
+         [&](int k, Complex z) BCONV_INLINE_LAMBDA { bins[k * stride] = z; });
 }
 
 template <int N>
-void inverse(const Complex* spectrum, Index stride, Complex* signal) {
-  inverse_dft<N>([&](int k) BCONV_INLINE_LAMBDA { return spectrum[k * stride]; }, signal);
+void inverse(const Complex* bins, Index stride, Complex* signal) {
+  inverse_dft<N>([&](int k) BCONV_INLINE_LAMBDA { return bins[k * stride]; }, signal);
 }
 
 template <int N>

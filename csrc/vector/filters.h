@@ -1,5 +1,5 @@
-// Filters to spectra and back. A filter bank is handled as images: one of its two channel axes
-// runs along the lanes, and the other numbers the images.
+// Filters to Fourier coefficients and back. A filter bank is handled as images: one of its two
+// channel axes runs along the lanes, and the other numbers the images.
 #pragma once
 
 #include "noise.h"
@@ -19,7 +19,8 @@ struct FilterSlice {
   Index image, first_vector, vectors;
 };
 
-// A bank's rows are short, so where they follow each other in memory, several are moved as one run.
+// A buffer of rows of taps. A bank's rows are short, so where they follow each other in memory,
+// several are moved as one run.
 class TapRows {
  public:
   template <class T>
@@ -55,13 +56,13 @@ class TapRows {
 // The bin after the last gets the filters' energies.
 inline void transform_filters(Transform& transform, const Images<const float>& whole,
                               const FilterSlice& slice, const PhaseTaps& phase, float scale,
-                              const Spectra& spectra) {
+                              const FourierPlanes& fourier) {
   const Images<const float> bank = phase.of(whole);
   const Placement rows = phase.rows.placed, columns = phase.columns.placed;
   const Index width = transform.width;
   TapRows staged(bank, slice);
   Norm norms[kGroupVectors];
-  transform.forward(slice.vectors, rows, spectra, [&](Index row, const Lines& lines) {
+  transform.forward(slice.vectors, rows, fourier, [&](Index row, const Lines& lines) {
     const bool fresh = staged.starts_run(row);
     for (Index v = 0; v < slice.vectors; ++v) {
       if (fresh) gather_pixels(bank, staged.run(v), staged.taps(v));
@@ -69,27 +70,27 @@ inline void transform_filters(Transform& transform, const Images<const float>& w
       const Vec* taps = staged.taps(v, row);
       Norm norm = norms[v];
       for (Index tap = 0; tap < columns.count; ++tap) {
-        norm.see(taps[tap]);
+        norm.add(taps[tap]);
         line[columns.at(tap, width)] = scale * taps[tap];
       }
       norms[v] = norm;
     }
   });
   for (Index v = 0; v < slice.vectors; ++v) {
-    *spectra.at(v, transform.bins()) = {energy(norms[v].value()), Vec{}};
+    *fourier.at(v, transform.bins()) = {energy(norms[v].value()), Vec{}};
   }
 }
 
 // Stores finish(v, row, column, tap) for each tap.
 template <class Finish>
 void recover_filters(Transform& transform, const Images<float>& whole, const FilterSlice& slice,
-                     const PhaseTaps& phase, float scale, const Spectra& spectra, bool accumulate,
-                     Finish&& finish) {
+                     const PhaseTaps& phase, float scale, const FourierPlanes& fourier,
+                     bool accumulate, Finish&& finish) {
   const Images<float> bank = phase.of(whole);
   const Placement rows = phase.rows.placed, columns = phase.columns.placed;
   const Index width = transform.width;
   TapRows staged(bank, slice);
-  transform.inverse_columns(slice.vectors, spectra, [](Index, const Complex*, Index) {});
+  transform.inverse_columns(slice.vectors, fourier, [](Index, const Complex*, Index) {});
   transform.inverse_rows(slice.vectors, rows, [&](Index row, const Lines& lines) {
     const bool fresh = staged.starts_run(row);
     for (Index v = 0; v < slice.vectors; ++v) {

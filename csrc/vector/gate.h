@@ -13,7 +13,7 @@ inline Vec bias_of(const ConvForward& args, Index branch, Index vector) {
   return biases ? load(biases + vector * kLanes, lanes_in_use(args.y.channels, vector)) : Vec{};
 }
 
-// Adds the biases, keeps the branches if asked to, and writes gate(u)·v, plus the addend.
+// Adds the biases, saves the branches if asked to, and writes gate(u)·v, plus the addend.
 inline void write_gated(const ConvForward& args, const Run& run, const Line u, const Line v) {
   for (Index branch = 0; branch < args.branches; ++branch) {
     const Line line = branch ? v : u;
@@ -21,8 +21,8 @@ inline void write_gated(const ConvForward& args, const Run& run, const Line u, c
       const Vec bias = bias_of(args, branch, run.vector);
       for (Index j = 0; j < run.length; ++j) line[j] += bias;
     }
-    if (args.kept[branch].data)
-      write_pixels(args.kept[branch], run, [=](Index j) { return line[j]; });
+    if (args.saved[branch].data)
+      write_pixels(args.saved[branch], run, [=](Index j) { return line[j]; });
   }
   with_gate(args.gate, args.branches, [&]<class G, int Branches>() BCONV_INLINE_LAMBDA {
     write_sum(args.y, args.addend, run, [=](Index j) BCONV_INLINE_LAMBDA {
@@ -31,21 +31,21 @@ inline void write_gated(const ConvForward& args, const Run& run, const Line u, c
   });
 }
 
-// The branches' gradients. see(branch, value) is shown each.
-template <class See>
+// The branches' gradients. visit(branch, value) is called on each.
+template <class Visit>
 BCONV_INLINE void read_gated(const ConvBackward& args, const Run run, const Line for_u,
-                             const Line for_v, See&& see) {
+                             const Line for_v, Visit&& visit) {
   Staging staging[3];
   const PixelReader grad(args.grad, run, staging[0]);
-  const PixelReader u = args.kept[0].data ? PixelReader(args.kept[0], run, staging[1]) : grad;
-  const PixelReader v = args.kept[1].data ? PixelReader(args.kept[1], run, staging[2]) : grad;
+  const PixelReader u = args.saved[0].data ? PixelReader(args.saved[0], run, staging[1]) : grad;
+  const PixelReader v = args.saved[1].data ? PixelReader(args.saved[1], run, staging[2]) : grad;
   with_gate(args.gate, args.branches, [&]<class G, int Branches>() BCONV_INLINE_LAMBDA {
     for (Index j = 0; j < run.length; ++j) {
       const Vec g = grad[j];
       const G gate(u[j]);
       const Vec of_u = gate.chain(Branches == 2 ? g * v[j] : g);
-      see(0, for_u[j] = of_u);
-      if constexpr (Branches == 2) see(1, for_v[j] = g * gate.value);
+      visit(0, for_u[j] = of_u);
+      if constexpr (Branches == 2) visit(1, for_v[j] = g * gate.value);
     }
   });
 }

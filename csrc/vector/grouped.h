@@ -95,12 +95,13 @@ class PlaneBuffer {
   Planes shape_{};
 };
 
-// Tiles are numbered by their image, and then by their place in it.
-struct Visit {
+// One tile of a bundle of slots. Tiles are numbered by image, and then by their place in it.
+struct WorkUnit {
   Index image, place;
   Range slots;
 };
 
+// The base of both grouped passes. It holds the filters and the padded tile of x.
 class GroupedPass {
  protected:
   GroupedPass(const Grouped& args, Index outputs, Index height, Index width)
@@ -176,26 +177,26 @@ class GroupedPass {
             x_columns(box.columns).within({0, conv_.x.width})};
   }
 
-  // Calls run(part, visit, next visit) for this thread's share, and finish(part, slots) after each
+  // Calls run(part, work, next work) for this thread's share, and finish(part, slots) after each
   // run of tiles.
   template <class Run, class Finish>
   void share_out(Run&& run, Finish&& finish) const {
     const Index bundles = ceil_div(slots_, conv_.bundle), parts = conv_.parts;
     const Index places = down_ * across_, tiles = places * ceil_div(conv_.x.count, fold_);
-    const auto first_visit = [&](Index item) {
+    const auto first_work = [&](Index item) {
       const Index tile = tiles * (item / bundles) / parts, first = item % bundles * conv_.bundle;
-      return Visit{tile / places, tile % places, {first, min(first + conv_.bundle, slots_)}};
+      return WorkUnit{tile / places, tile % places, {first, min(first + conv_.bundle, slots_)}};
     };
     for (const Index item : MyShare(parts * bundles)) {
       const Index part = item / bundles;
-      Visit next = first_visit(item);
+      WorkUnit next = first_work(item);
       const Range slots = next.slots;
       for (Index i = 0; i < slots.size(); ++i) read_filters(slots.first + i, filters(i));
       for (Index left = tiles * (part + 1) / parts - tiles * part / parts; left--;) {
-        const Visit visit = next;
+        const WorkUnit work = next;
         if (++next.place == places) next.place = 0, ++next.image;
-        if (!left) next = first_visit((item + 1) % (parts * bundles));
-        run(part, visit, next);
+        if (!left) next = first_work((item + 1) % (parts * bundles));
+        run(part, work, next);
       }
       finish(part, slots);
     }
@@ -279,19 +280,19 @@ class GroupedPass {
   }
 
   // An array too small to be streamed is probably in cache.
-  void expect(const Images<const float>& images, Index members, const Box& box) const {
+  void prefetch_later(const Images<const float>& images, Index members, const Box& box) const {
     if (!images.streamed) return;
     each_image(box, x_.mine(), [&](const Box& one, const Planes&) {
-      expect_box(images, members, one, lookahead());
+      prefetch_box(images, members, one, lookahead());
     });
   }
 
   // What is written past the caches is not read first.
-  void expect(const Images<float>& images, Index members, const Box& box) const {
+  void prefetch_later(const Images<float>& images, Index members, const Box& box) const {
     if (will_stream(images, members, by_columns_) && fold_ == 1) return;
     Images<const float> old = read_only(images);
     old.streamed = images.streamed;
-    expect(old, members, box);
+    prefetch_later(old, members, box);
   }
 
   Index multiplications(const Box& outputs, Range slots) const {

@@ -26,8 +26,9 @@ struct Extent {
   Range owned, cells, reach, computed;
 };
 
-struct Cut {
-  Cut(const Axis& axis, Index taps, Index inputs, Index outputs, bool has_cells)
+// One axis of the backward pass, cut into tiles.
+struct CellAxis {
+  CellAxis(const Axis& axis, Index taps, Index inputs, Index outputs, bool has_cells)
       : axis(axis),
         outputs(outputs),
         cells(has_cells ? ceil_div(inputs, axis.stride) : 0),
@@ -136,14 +137,14 @@ class Backward : GroupedPass {
       if (needs_sums()) move_sums(part, slots, is_fresh);
       strips = 0, is_fresh = false;
     };
-    const auto run_tile = [&](Index part, const Visit& visit, const Visit& next) {
-      if (place.number != visit.place) begin(place = place_of(visit.place));
-      Box box{visit.image, {}, place.rows.computed, place.columns.computed};
+    const auto run_tile = [&](Index part, const WorkUnit& work, const WorkUnit& next) {
+      if (place.number != work.place) begin(place = place_of(work.place));
+      Box box{work.image, {}, place.rows.computed, place.columns.computed};
       look_ahead(next.place == place.number ? place : place_of(next.place), next,
-                 multiplications(box, visit.slots));
-      if (strips >= kStripsInFloats) flush(part, visit.slots);
+                 multiplications(box, work.slots));
+      if (strips >= kStripsInFloats) flush(part, work.slots);
       strips += ceil_div(box.rows.size() * vectors_in(box.columns.size()), kStripVectors);
-      each_copy(visit.slots, [&](Range slots, Index before) {
+      each_copy(work.slots, [&](Range slots, Index before) {
         box.groups = groups_of(slots);
         run_slots(place, box, slots.size(), before);
       });
@@ -208,12 +209,12 @@ class Backward : GroupedPass {
             inputs(place.columns.cells, args_.columns.stride, args_.x.width)};
   }
 
-  void look_ahead(const Place& place, const Visit& next, Index work) const {
+  void look_ahead(const Place& place, const WorkUnit& next, Index work) const {
     const Box box{next.image, groups_of(next.slots), place.rows.computed, place.columns.computed};
     lookahead().clear();
-    if (needs_weights_ || !is_plain()) expect(args_.x, inputs_, inputs_for(box));
-    expect(args_.grad, outputs_, box);
-    expect(args_.grad_x, inputs_, owned_inputs(place, box));
+    if (needs_weights_ || !is_plain()) prefetch_later(args_.x, inputs_, inputs_for(box));
+    prefetch_later(args_.grad, outputs_, box);
+    prefetch_later(args_.grad_x, inputs_, owned_inputs(place, box));
     lookahead().spread(work * (!is_plain() + needs_weights_ + bool(args_.grad_x.data)));
   }
 
@@ -395,7 +396,7 @@ class Backward : GroupedPass {
   }
 
   const GroupedBackward& args_;
-  const Cut rows_, columns_;
+  const CellAxis rows_, columns_;
   const Index sums_size_, totals_size_;
   const bool needs_weights_, needs_biases_;
   const bool is_direct_;  // the sums go straight to grad_x

@@ -25,11 +25,11 @@ class Forward : GroupedPass {
 
   void run() const {
     Index place = -1;
-    const auto run_tile = [&](Index, const Visit& visit, const Visit& next) {
-      Box box = box_of(visit);
-      if (std::exchange(place, visit.place) != visit.place) clear_padding(box.rows, box.columns);
-      look_ahead(box_of(next), multiplications(box, visit.slots));
-      each_copy(visit.slots, [&](Range slots, Index before) {
+    const auto run_tile = [&](Index, const WorkUnit& work, const WorkUnit& next) {
+      Box box = box_of(work);
+      if (std::exchange(place, work.place) != work.place) clear_padding(box.rows, box.columns);
+      look_ahead(box_of(next), multiplications(box, work.slots));
+      each_copy(work.slots, [&](Range slots, Index before) {
         box.groups = groups_of(slots);
         run_slots(box, slots.size(), before);
       });
@@ -38,16 +38,16 @@ class Forward : GroupedPass {
   }
 
  private:
-  Box box_of(const Visit& visit) const {
-    return {visit.image, groups_of(visit.slots),
-            outputs_of(args_.rows, visit.place / across_, args_.y.height),
-            outputs_of(args_.columns, visit.place % across_, args_.y.width)};
+  Box box_of(const WorkUnit& work) const {
+    return {work.image, groups_of(work.slots),
+            outputs_of(args_.rows, work.place / across_, args_.y.height),
+            outputs_of(args_.columns, work.place % across_, args_.y.width)};
   }
 
   void look_ahead(const Box& next, Index work) const {
     lookahead().clear();
-    expect(args_.x, inputs_, inputs_for(next));
-    expect(args_.y, outputs_, next);
+    prefetch_later(args_.x, inputs_, inputs_for(next));
+    prefetch_later(args_.y, outputs_, next);
     lookahead().spread(work);
   }
 

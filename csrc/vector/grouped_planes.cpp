@@ -287,8 +287,8 @@ bool will_stream(const Images<float>& images, Index members, bool by_columns) {
          can_stream(images.data, images.channels / members);
 }
 
-void expect_box(const Images<const float>& images, Index members, const Box& box,
-                Lookahead& lookahead) {
+void prefetch_box(const Images<const float>& images, Index members, const Box& box,
+                  Lookahead& lookahead) {
   const Index bytes = element_bytes(images), channels = box.groups.size() * members;
   Index rows = box.rows.size(), width = box.columns.size();
   if (!images.data || !rows || !width) return;

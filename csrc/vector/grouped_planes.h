@@ -19,12 +19,14 @@ struct Range {
   }
 };
 
+// A rectangle of some groups of one image.
 struct Box {
   Index image;
   Range groups, rows, columns;
 };
 
-// In floats. `unit` is that of a column: kLanes by groups, and 1 by columns.
+// A view of planes, with strides in floats. `unit` is that of a column: kLanes by groups, and 1 by
+// columns.
 struct Planes {
   float* data;
   Index stride, pitch, unit;
@@ -45,8 +47,8 @@ void write_box(const Images<float>& images, Index members, const Box& box, const
 Planes in_place(const Images<float>& images, Index members, const Box& box);
 // Whether write_box goes past the caches.
 bool will_stream(const Images<float>& images, Index members, bool by_columns);
-void expect_box(const Images<const float>& images, Index members, const Box& box,
-                Lookahead& lookahead);
+void prefetch_box(const Images<const float>& images, Index members, const Box& box,
+                  Lookahead& lookahead);
 
 // By columns, a stride of 2 needs the even columns of a row first, and then the odd ones.
 void split_columns(const Planes& from, const Planes& to, Index planes, Index rows);

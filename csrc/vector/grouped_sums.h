@@ -11,11 +11,13 @@
 
 namespace bconv::BCONV_ISA::grouped {
 
-// In floats. `other` leads into the factors for a term, and into the results for a point.
+// A pair of offsets, in floats. `other` leads into the factors for a term, and into the results for
+// a point.
 struct Offset {
   Index source, other;
 };
 
+// Points or terms: one row of offsets, repeated down `height` rows.
 struct Grid {
   const Offset* columns;
   Index width, height;
@@ -23,6 +25,7 @@ struct Grid {
   Index spacing;  // of the rows in a run; times down.source, it is the same for points and terms
 };
 
+// The arguments of the formula above.
 struct Products {
   Grid points, terms;
   const float *source, *factors;

@@ -1,5 +1,5 @@
-// The one product of the direct convolution: out[row][column] += Σ_term
-// a[row][term]·b[term][column].
+// The one product of the direct convolution:
+//   out[row][column] += Σ_term a[row][term]·b[term][column].
 //
 // a is broadcast one number at a time, and each column is a vector. Rows and terms are found
 // through tables of offsets, so a patch of an image needs no copy, and swapping the tables gives
@@ -15,13 +15,13 @@ constexpr int kStripVectors = kRegisters / 8;
 // Terms summed in a register before they join the total: b stays in L1, and short sums round less.
 constexpr Index kTermsAtOnce = 128;
 
-// In floats. For rows, `other` leads into out; for terms, into b.
+// Two tables of offsets, in floats. For rows, `other` leads into out; for terms, into b.
 struct Offsets {
   const Index *into_a, *other;
   Index count;
 };
 
-// b's columns follow each other. Column j of out is at column_offsets[j].
+// Where the result's columns lie: column j is at offsets[j]. b's columns follow each other.
 struct Columns {
   const Index* offsets;
   Index count;

@@ -6,6 +6,7 @@
 
 namespace bconv::BCONV_ISA {
 
+// A queue of cache lines to prefetch.
 class Lookahead {
  public:
   void clear() { next_ = count_ = 0; }

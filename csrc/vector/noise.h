@@ -3,7 +3,7 @@
 // A direct convolution's error follows one window. A transform's is spread over the whole tile: in
 // output channel o its root mean square is about
 //   kRounding · sqrt(Σ_i ‖W_oi‖²·mean(x_i²) + mean(result_o²)).
-// The first sum has the form of a frequency's product. So every spectrum carries its channels'
+// The first sum has the form of a frequency's product. So every transform carries its channels'
 // energies in one more bin, and the products add them up at little cost, under any schedule.
 #pragma once
 
@@ -14,10 +14,11 @@ namespace bconv::BCONV_ISA {
 constexpr float kRounding = 2e-7f;
 constexpr float kInfinity = __builtin_inff();
 
-// Of each lane. Where the squares leave float's range it is an upper bound.
+// The Euclidean norm of the values in each lane. Where the squares leave float's range it is an
+// upper bound.
 class Norm {
  public:
-  BCONV_INLINE void see(Vec value) {
+  BCONV_INLINE void add(Vec value) {
     const IntVec size = IntVec(magnitude(value));  // as an integer, a NaN is the largest
     squares_ += value * value;
     peak_ = size > peak_ ? size : peak_;
@@ -48,10 +49,12 @@ inline Vec root_of(Vec energies) {
   return square_root(energies) * (1 / (kEnergyGain * kEnergyGain));
 }
 
-// As an integer, a NaN is the largest.
-inline Vec louder(Vec a, Vec b) { return IntVec(magnitude(a)) > IntVec(magnitude(b)) ? a : b; }
+// The value of larger magnitude. A NaN counts as the largest.
+inline Vec max_magnitude(Vec a, Vec b) {
+  return IntVec(magnitude(a)) > IntVec(magnitude(b)) ? a : b;
+}
 
-// Of one plane of a result.
+// An estimate of the rounding error in one plane of a result.
 class Noise {
  public:
   Noise() = default;
@@ -65,8 +68,8 @@ class Noise {
     extreme_ = any((scale_ > 1e12f) | (terms_ > 1e12f));
   }
 
-  // To be shown all of the result's bins.
-  BCONV_INLINE void see(const Complex* bins, Index count) {
+  // Every bin of the result must be added.
+  BCONV_INLINE void add(const Complex* bins, Index count) {
     if (extreme_) {
       power_ +=
           power(count, [&](Index i) { return Complex{scale_ * bins[i].re, scale_ * bins[i].im}; });

@@ -17,6 +17,7 @@
 
 #include "../threads.h"
 #include "pixels.h"
+#include "planes.h"
 #include "queue.h"
 #include "tiles.h"
 
@@ -39,11 +40,11 @@ struct Block {
   Index team, round, first, tiles;
 };
 
-// A tile and where it waits.
-struct Seat {
+// A tile, its block, and the slot that it has in the block's buffers.
+struct WorkItem {
   Tile tile;
   Block block;
-  Index number;
+  Index slot;
 };
 
 inline Run output_run(const Tile& tile, Index vector, Index row) {
@@ -64,15 +65,13 @@ void run_on_threads(const AnyPass& pass, int threads) {
   });
 }
 
+// The base of every dense pass. It holds the tiling and runs the threads' loop over blocks.
 class Pass {
  protected:
   Pass(const ConvForward& args) : Pass(args, args.y.height, args.y.width, 1) {}
   Pass(const ConvBackward& args) : Pass(args, args.grad.height, args.grad.width, 1 + args.banded) {}
 
-  // Output vector v of branch b is plane v·branches + b.
-  Index output_planes() const { return vectors_for(outputs_) * branches_; }
-
-  // Called by every thread, and ends in a barrier. fill and drain take (seat, group). multiply
+  // Called by every thread, and ends in a barrier. fill and drain take (item, group). multiply
   // takes (block, task), and so does multiply_chunk, whose tasks follow. A team never drains tiles
   // of different colours at the same time.
   template <class Fill, class Multiply, class MultiplyChunk, class Drain>
@@ -88,16 +87,17 @@ class Pass {
 
     const auto exchange = [&](Worker& worker, const Block& done, const Block& next) {
       for (Index colour = 0; colour < (done.tiles ? colours : 1); ++colour) {
-        worker.share(max(done.tiles, next.tiles) * groups, [&](Index unit) {
+        worker.run_static(max(done.tiles, next.tiles) * groups, [&](Index unit) {
           const Index number = unit / groups, group = unit % groups;
           if (number < done.tiles) {
             const Tile tile = tiling_[done.first + number];
             if (tile.colour % colours != colour) return;
-            drain(Seat{tile, done, number}, group);
+            drain(WorkItem{tile, done, number}, group);
           } else if (colour > 0) {
             return;
           }
-          if (number < next.tiles) fill(Seat{tiling_[next.first + number], next, number}, group);
+          if (number < next.tiles)
+            fill(WorkItem{tiling_[next.first + number], next, number}, group);
         });
       }
     };
@@ -108,11 +108,11 @@ class Pass {
         const Block current = block(team, stage, round);
         if (!current.tiles) break;
         exchange(worker, done, current);
-        worker.share(runs, [&](Index run) {
+        worker.run_static(runs, [&](Index run) {
           const Share share(tasks, run, runs);
           for (Index task = share.first; task < share.end; ++task) multiply(current, task);
         });
-        worker.deal(chunk_tasks, [&](Index task) { multiply_chunk(current, task); });
+        worker.run_dynamic(chunk_tasks, [&](Index task) { multiply_chunk(current, task); });
         done = current;
       }
       exchange(worker, done, Block{});
@@ -128,6 +128,7 @@ class Pass {
 
   const Convolution& conv_;
   const Index inputs_, outputs_, branches_, members_;
+  const Planes out_;  // output vector v of branch b is plane v·branches + b
   const bool chunked_;
   const Tiling tiling_;
 
@@ -138,6 +139,7 @@ class Pass {
         outputs_(conv.weight[0].count),
         branches_(conv.branches),
         members_(conv.threads / conv.teams),
+        out_{outputs_, branches_},
         chunked_(conv.chunk.rows > 0),
         tiling_{conv.x.count,
                 {conv.rows, conv.x.height, output_height, conv.weight[0].height},

@@ -9,7 +9,7 @@
 
 namespace bconv::BCONV_ISA {
 
-// Of the samples at positions start + i·spacing, those in one phase: i = first, first + stride, ...
+// One phase of the samples at positions start + i·spacing: i = first, first + stride, ...
 // The spacing and the stride are coprime.
 struct Phase {
   Phase(Index start, Index count, Index spacing, Index stride, Index phase) : stride(stride) {
@@ -40,7 +40,7 @@ struct PhaseTaps {
       : rows(0, bank.height, down.dilation, down.stride, phase / across.stride),
         columns(0, bank.width, across.dilation, across.stride, phase % across.stride) {}
 
-  // That conjugates their spectrum.
+  // Mirroring the taps conjugates their Fourier coefficients.
   PhaseTaps mirrored() const {
     PhaseTaps other = *this;
     for (Placement* each : {&other.rows.placed, &other.columns.placed}) {

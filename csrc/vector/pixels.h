@@ -59,7 +59,7 @@ BCONV_INLINE bool usable_in_place(const Images<T>& images, const Run& run) {
 void gather_pixels(const Images<const float>& images, const Run& run, Vec* pixels);
 void scatter_pixels(const Images<float>& images, const Run& run, const Vec* pixels);
 
-// A run of at most kLongestRun pixels.
+// Reads a run of at most kLongestRun pixels.
 class PixelReader {
  public:
   BCONV_INLINE PixelReader(const Images<const float>& images, const Run& run, Staging& staging) {

@@ -6,12 +6,14 @@
 // their columns along the lanes. A block of C fills three quarters of the registers.
 #pragma once
 
+#include "planes.h"
 #include "transform.h"
 
 namespace bconv::BCONV_ISA {
 
 constexpr int kBlockRows = 4;
 
+// One vector of complex numbers, with the sums that the three-product form needs.
 struct Packed {
   float re[kLanes], im[kLanes], sum[kLanes];
 };
@@ -22,25 +24,6 @@ struct Matrix {
   Index row_stride, column_stride;
   Complex* at(Index row, Index column) const {
     return data + row * row_stride + column * column_stride;
-  }
-};
-
-// Channels in planes of kLanes, with the branches, or the phases, taking turns.
-struct Planes {
-  Index channels, branches;
-  Index first = 0, count = vectors_for(channels) * branches;
-
-  // All lanes of the first full() planes are in use, and last_lanes() of the others.
-  Index full() const { return channels / kLanes * branches - first; }
-  Index last_lanes() const { return channels % kLanes; }
-  Index lanes(Index plane) const { return plane < full() ? kLanes : last_lanes(); }
-  // Of a matrix that has a row for each lane of each plane.
-  Index rows() const { return (count - 1) * kLanes + lanes(count - 1); }
-  Index branch_of(Index row) const { return row / kLanes % branches; }
-  Index channel_of(Index row) const { return row / kLanes / branches * kLanes + row % kLanes; }
-
-  Planes part(Index from, Index most) const {
-    return {channels, branches, first + from, min(most, count - from)};
   }
 };
 

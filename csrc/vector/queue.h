@@ -10,6 +10,7 @@
 
 namespace bconv::BCONV_ISA {
 
+// Counts the tasks that one team has taken and finished.
 struct alignas(2 * kCacheLine) Queue {
   std::atomic<Index> taken{0}, done{0};
 };
@@ -23,20 +24,20 @@ class Worker {
 
   // Each task goes to the thread that asks first.
   template <class Run>
-  void deal(Index tasks, Run&& run) {
-    for (; ticket_ < dealt_ + tasks; ticket_ = queue_.taken++) {
+  void run_dynamic(Index tasks, Run&& run) {
+    for (; ticket_ < handed_out_ + tasks; ticket_ = queue_.taken++) {
       wait_for_earlier_steps();
-      run(ticket_ - dealt_);
+      run(ticket_ - handed_out_);
       finish(1);
     }
-    dealt_ += tasks;
+    handed_out_ += tasks;
     earlier_ += tasks;
   }
 
   // A member gets the same tasks in every round, and so finds their data in its own caches.
   template <class Run>
-  void share(Index tasks, Run&& run) {
-    if (members_ <= 1) return deal(tasks, run);
+  void run_static(Index tasks, Run&& run) {
+    if (members_ <= 1) return run_dynamic(tasks, run);
     const Share mine(tasks, member_, members_);
     wait_for_earlier_steps();
     for (Index task = mine.first; task < mine.end; ++task) run(task);
@@ -60,7 +61,7 @@ class Worker {
   static constexpr Index kSpins = 20000;
   Queue& queue_;
   const Index member_, members_;
-  Index ticket_, dealt_ = 0, earlier_ = 0;
+  Index ticket_, handed_out_ = 0, earlier_ = 0;
 };
 
 }  // namespace bconv::BCONV_ISA

@@ -22,6 +22,7 @@ constexpr float kOutputTolerance = 5e-6f, kGradientTolerance = 1e-4f;
 // One bit for each pixel of a tile's row.
 using Pixels = std::uint64_t;
 
+// Compares the rows of one tile's result with that tile's noise.
 class RowCheck {
  public:
   // Of planes v·branches + b, for up to a group's vectors.

@@ -1,4 +1,4 @@
-// Computes again, by the convolution's definition, the pixels that a RowCheck doubts.
+// Computes again, by the convolution's definition, the pixels that a RowCheck flags.
 //
 // Blank source pixels and taps of zeros are skipped, so a blank window costs little and gives
 // exactly zero. A value that is only faint is left as it is once a part of its sum stands out from
@@ -25,6 +25,7 @@ struct Sources {
 template <class Read, class Filter>
 Sources(Reach, Reach, Planes, Read, Filter) -> Sources<Read, Filter>;
 
+// One thread's direct convolution of single pixels, with a cache of packed filters.
 class RowRepair {
  public:
   // In vectors. As `_repair_bytes` in bconv/ops/cpu/spectral.py.
@@ -36,13 +37,13 @@ class RowRepair {
 
   // `lines` is row `row` of the tile, from vector `first_vector` on, before any bias.
   template <class G, int Branches, class From>
-  BCONV_INLINE void mend(const RowCheck& check, const From& from, Index first_vector, Index row,
-                         const Lines& lines) {
+  BCONV_INLINE void repair(const RowCheck& check, const From& from, Index first_vector, Index row,
+                           const Lines& lines) {
     const auto found = check.find<G, Branches>(lines, from.columns.results());
     if (!found.inexact && !found.faint) return;
     for (Index plane = 0; plane < check.vectors * Branches; ++plane) {
       const Target target{first_vector + plane / Branches, plane % Branches, plane, row};
-      repair(check, found, from, target, lines(plane));
+      recompute(check, found, from, target, lines(plane));
     }
   }
 
@@ -66,8 +67,9 @@ class RowRepair {
   }
 
   template <class From>
-  __attribute__((noinline)) void repair(const RowCheck& check, const RowCheck::Findings& found,
-                                        const From& from, const Target& target, const Line& line) {
+  __attribute__((noinline)) void recompute(const RowCheck& check, const RowCheck::Findings& found,
+                                           const From& from, const Target& target,
+                                           const Line& line) {
     Vec sums[kLargestTransform];
     Pixels pending = 0, whole = found.inexact, needed = 0;
     for (Index j = 0; j < from.columns.results(); ++j) {

@@ -1,9 +1,9 @@
 // What the forward and backward passes of the spectral convolution share.
 //
 // A block's tiles are transformed, each into its own slot; the threads of a team divide the
-// frequencies and multiply; then the slots are inverted. So the filters' spectra are read once per
-// block. A slot's results overwrite its inputs, to stay in cache. The last bin holds energies, from
-// which each result's noise follows; see noise.h.
+// frequencies and multiply; then the slots are inverted. So the transformed filters are read once
+// per block. A slot's results overwrite its inputs, to stay in cache. The last bin holds energies,
+// from which each result's noise follows; see noise.h.
 #pragma once
 
 #include "chunked.h"
@@ -13,6 +13,7 @@
 
 namespace bconv::BCONV_ISA {
 
+// A pass whose slots hold Fourier-transformed tiles.
 class SpectralPass : protected Pass {
  protected:
   template <class Args>
@@ -22,7 +23,6 @@ class SpectralPass : protected Pass {
         width_(conv.columns.transform / conv.columns.stride),
         phases_(conv.rows.stride * conv.columns.stride),
         in_{inputs_, phases_},
-        out_{outputs_, branches_},
         energy_bin_(bins_of(height_, width_)),
         bins_(energy_bin_ + 1),
         area_(height_ * width_),
@@ -53,7 +53,7 @@ class SpectralPass : protected Pass {
   // Calls visit(first vector, vectors, their planes) for those of a group's inputs that share their
   // rows' way through the transform: all of them, or at a stride one at a time.
   template <class Visit>
-  void each_part(Group group, Spectra planes, Visit&& visit) const {
+  void each_part(Group group, FourierPlanes planes, Visit&& visit) const {
     const Index together = phases_ == 1 ? group.count : 1;
     for (Index v = 0; v < group.count; v += together) {
       visit(group.first + v, together, planes.planes(v * phases_));
@@ -62,8 +62,8 @@ class SpectralPass : protected Pass {
 
   RowRepair my_repair() const { return RowRepair(repairs_.mine()); }
 
-  Spectra slot(const Seat& seat) const { return slot(seat.block, seat.number); }
-  Spectra slot(const Block& block, Index number) const {
+  FourierPlanes slot(const WorkItem& item) const { return slot(item.block, item.slot); }
+  FourierPlanes slot(const Block& block, Index number) const {
     const Index position = block.team * round_up(conv_.block, kBlockRows) + number;
     return {slots_ + position * slot_planes_ * plane_stride() + margin_, plane_stride(), 1};
   }
@@ -85,12 +85,13 @@ class SpectralPass : protected Pass {
   }
 
   // The energy bin gets the channels' norms.
-  void transform_input(Transform& transform, const Tile& tile, Group group, Spectra planes) const {
+  void transform_input(Transform& transform, const Tile& tile, Group group,
+                       FourierPlanes planes) const {
     const Index across = conv_.columns.stride;
-    each_part(group, planes, [&](Index first, Index vectors, Spectra part) {
+    each_part(group, planes, [&](Index first, Index vectors, FourierPlanes part) {
       for (Index row_phase = 0; row_phase < conv_.rows.stride; ++row_phase) {
         const Phase rows = phase_of(tile.rows, conv_.rows, row_phase);
-        const Spectra to = part.planes(row_phase * across);
+        const FourierPlanes to = part.planes(row_phase * across);
         Norm norms[max(kGroupVectors, kLargestSpectralStride)];
         const auto fill = [&](Index i, const Lines& lines) {
           for (Index v = 0; v < vectors; ++v) {
@@ -101,7 +102,7 @@ class SpectralPass : protected Pass {
               const Line line = lines(plane, columns.placed.first);
               Norm norm = norms[plane];
               for (Index j = 0; j < columns.placed.count; ++j)
-                norm.see(line[j] = pixels[columns.sample(j)]);
+                norm.add(line[j] = pixels[columns.sample(j)]);
               norms[plane] = norm;
             }
           }
@@ -135,20 +136,20 @@ class SpectralPass : protected Pass {
   }
 
   // The first half of the inverse of a tile's result, and the noise in each of its planes.
-  void invert_columns(Transform& transform, const Seat& seat, Index planes, Spectra from,
+  void invert_columns(Transform& transform, const WorkItem& item, Index planes, FourierPlanes from,
                       Vec* levels) const {
     Noise noises[max(kGroupPlanes, kLargestSpectralStride)];
     for (Index plane = 0; plane < planes; ++plane) {
-      noises[plane] = {from.at(plane, energy_bin_)->re, unit(seat.block, seat.number), area_};
+      noises[plane] = {from.at(plane, energy_bin_)->re, unit(item.block, item.slot), area_};
     }
     transform.inverse_columns(planes, from, [&](Index plane, const Complex* bins, Index count) {
-      noises[plane].see(bins, count);
+      noises[plane].add(bins, count);
     });
     for (Index plane = 0; plane < planes; ++plane) levels[plane] = noises[plane].value();
   }
 
   const Index height_, width_, phases_;  // of the transform; see phases.h
-  const Planes in_, out_;
+  const Planes in_;
   const Index energy_bin_, bins_, area_, taps_;
   const float scale_;
 

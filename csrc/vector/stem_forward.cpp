@@ -4,7 +4,7 @@
 // full-size map lives in L2. Three colours would leave most lanes idle, so a frame's transform
 // has a lane for each colour of each tile. With so few channels a column's product is made just
 // before it is inverted. Results are checked against their noise as the convolution's are, and each
-// spectrum ends in the bin for that.
+// transform ends in the bin for that.
 #include "arena.h"
 #include "entry.h"
 #include "filters.h"
@@ -18,8 +18,8 @@ constexpr float kByteScale = 1.0f / 255;
 // Frames that go through one plane of filters before the next plane evicts it from L2.
 constexpr Index kFramesAtOnce = 4;
 
-// One colour of one tile, in a frame's spectra.
-struct LaneSpectrum {
+// The Fourier coefficients of one colour of one tile: one lane of a transformed frame.
+struct FourierLane {
   const float* data;
   float re(Index bin) const { return data[bin * 2 * kLanes]; }
   float im(Index bin) const { return data[bin * 2 * kLanes + kLanes]; }
@@ -90,12 +90,12 @@ class StemForwardPass {
     return {args_.rows.transform, args_.columns.transform, 1, scratch_.mine()};
   }
 
-  // Filters' spectra are laid out [vector][bin][colour].
-  Spectra filters_of(Index vector, Index colour = 0) const {
+  // The transformed filters are laid out [vector][bin][colour].
+  FourierPlanes filters_of(Index vector, Index colour = 0) const {
     return {filters_ + vector * bins_ * kFrameChannels + colour, 1, kFrameChannels};
   }
 
-  Complex* spectra_of(Index image) const {
+  Complex* transformed_frame(Index image) const {
     return frames_.mine() + image % frames_at_once_ * frame_planes_ * bins_;
   }
 
@@ -109,7 +109,7 @@ class StemForwardPass {
       Tile in_plane[kMostTiles];
       for (Index t = 0; t < tiles; ++t) in_plane[t] = tiling_[first_tile + t];
 
-      const Spectra to{spectra_of(image) + plane * bins_, bins_, 1};
+      const FourierPlanes to{transformed_frame(image) + plane * bins_, bins_, 1};
       Norm norm;
       transform.forward(1, {0, transform.height}, to, [&](Index position, const Lines& lines) {
         std::uint8_t bytes[kLargestTransform][kMostTiles * kFrameChannels] = {};
@@ -126,7 +126,7 @@ class StemForwardPass {
         }
         for (Index j = 0; j < transform.width; ++j) {
           const IntVec pixel = load_bytes(&bytes[j][first_lane % kFrameChannels], kLanes);
-          norm.see(lines(0)[j] = __builtin_convertvector(pixel, Vec));
+          norm.add(lines(0)[j] = __builtin_convertvector(pixel, Vec));
         }
       });
       *to.at(0, energy_bin_) = {energy(norm.value(), kByteScale), Vec{}};
@@ -143,16 +143,16 @@ class StemForwardPass {
     }
   }
 
-  void find_colours(Index image, const Tile& tile, LaneSpectrum (&colours)[kFrameChannels]) const {
+  void find_colours(Index image, const Tile& tile, FourierLane (&colours)[kFrameChannels]) const {
     for (Index colour = 0; colour < kFrameChannels; ++colour) {
       const Index lane = tile.number * kFrameChannels + colour;
-      const Complex* plane = spectra_of(image) + lane / kLanes * bins_;
+      const Complex* plane = transformed_frame(image) + lane / kLanes * bins_;
       colours[colour] = {reinterpret_cast<const float*>(plane) + lane % kLanes};
     }
   }
 
   // sum + x̂·conj(z)
-  static BCONV_INLINE Complex add_product(Complex sum, LaneSpectrum x, Index bin, Complex z) {
+  static BCONV_INLINE Complex add_product(Complex sum, FourierLane x, Index bin, Complex z) {
     return {sum.re + x.re(bin) * z.re + x.im(bin) * z.im,
             sum.im + x.im(bin) * z.re - x.re(bin) * z.im};
   }
@@ -167,7 +167,7 @@ class StemForwardPass {
 
   // False if the result may hold a NaN.
   bool convolve(Transform& transform, RowRepair& repair, const Tile& tile, PlaneId id) const {
-    LaneSpectrum colours[kFrameChannels];
+    FourierLane colours[kFrameChannels];
     find_colours(id.image, tile, colours);
     const Complex* filters = filters_of(id.vector).data;
     const auto product = [&](Index bin) BCONV_INLINE_LAMBDA {
@@ -182,7 +182,7 @@ class StemForwardPass {
       const Index first = transform.first_bin(column), end = transform.first_bin(column + 1);
       Complex products[kLargestTransform + 2];
       for (Index bin = first; bin < end; ++bin) products[bin - first] = product(bin);
-      noise.see(products, end - first);
+      noise.add(products, end - first);
       transform.inverse_column(0, column, products, 1);
     }
     const Vec offset = bias(id.vector), level = noise.value();
@@ -196,7 +196,7 @@ class StemForwardPass {
                             return std::pair(with_outputs_along_lanes(args_.weight), colour);
                           }};
     transform.inverse_rows(1, {0, tile.rows.outputs}, [&](Index i, const Lines& lines) {
-      repair.mend<NoGate, 1>(check, sources, id.vector, i, lines);
+      repair.repair<NoGate, 1>(check, sources, id.vector, i, lines);
       Vec* to = map_row(tile, i);
       const Line line = lines(0);
       for (Index j = 0, length = tile.columns.outputs; j < length; ++j) to[j] = line[j];

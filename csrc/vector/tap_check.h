@@ -46,11 +46,11 @@ struct TapGeometry {
   const float zero_limit, sum_limit;
 };
 
-// Of one filter in each lane.
+// The smallest tap and the sum of the taps' magnitudes, for one filter in each lane.
 class TapCheck {
  public:
   // Returns the tap, which is exactly zero if it is not in use.
-  BCONV_INLINE Vec see(const TapGeometry& geometry, Index row, Index column, Vec tap) {
+  BCONV_INLINE Vec add(const TapGeometry& geometry, Index row, Index column, Vec tap) {
     if (!geometry.in_use(row, column)) return Vec{};
     const Vec size = magnitude(tap);
     least_ = size < least_ ? size : least_;
@@ -59,7 +59,7 @@ class TapCheck {
   }
 
   // Other taps of the same filters.
-  void add(const TapCheck& other) {
+  void merge(const TapCheck& other) {
     least_ = other.least_ < least_ ? other.least_ : least_;
     sum_ += other.sum_;
   }
@@ -68,7 +68,7 @@ class TapCheck {
   IntVec inexact(const TapGeometry& geometry, Vec terms) const {
     return !((sum_ >= geometry.sum_limit * terms) & (sum_ < kInfinity));
   }
-  bool has_doubts(const TapGeometry& geometry, Vec terms) const {
+  bool is_suspect(const TapGeometry& geometry, Vec terms) const {
     return any(inexact(geometry, terms) | (least_ < geometry.zero_limit * terms));
   }
 
@@ -76,7 +76,7 @@ class TapCheck {
   Vec least_ = Vec{} + kInfinity, sum_{};
 };
 
-// For the filters between one plane of g and one vector of inputs.
+// Recomputes the suspect taps of the filters between one plane of g and one vector of inputs.
 class TapRepair {
  public:
   // In vectors. As `_repair_bytes` in bconv/ops/cpu/spectral.py.
@@ -94,11 +94,11 @@ class TapRepair {
         taps_(reinterpret_cast<Tap*>(scratch + area)),
         end_(taps_) {}
 
-  // Lists the doubtful taps of one output.
+  // Lists the suspect taps of one output.
   void add(int lane, Vec terms) {
     TapCheck check;
     each_tap(lane,
-             [&](Index row, Index column, Vec tap) { check.see(geometry_, row, column, tap); });
+             [&](Index row, Index column, Vec tap) { check.add(geometry_, row, column, tap); });
     const bool inexact = any(check.inexact(geometry_, terms));
     finite_ &= !any(!(terms < kInfinity));
     each_tap(lane, [&](Index row, Index column, Vec tap) {
@@ -115,16 +115,16 @@ class TapRepair {
            ReadInput&& read_input) {
     for (Index number = first_tile; number < end_tile && taps_ != end_; ++number) {
       add_tile(tiling, tiling[number], read_grad, read_input);
-      Tap* kept = taps_;
+      Tap* remaining = taps_;
       for (const Tap* tap = taps_; tap != end_; ++tap) {
         const Vec value = tap->value();
         if (!any(value == value)) {
           write(*tap);  // no term can change it now
         } else if (tap->inexact || (tap->near_zero & lane_bits(value == 0))) {
-          *kept++ = *tap;
+          *remaining++ = *tap;
         }
       }
-      end_ = kept;
+      end_ = remaining;
     }
     for (const Tap* tap = taps_; tap != end_; ++tap) write(*tap);
     finish_streams();

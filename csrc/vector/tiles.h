@@ -42,6 +42,7 @@ struct Reach {
   }
 };
 
+// One axis of a convolution, cut into tiles.
 class TiledAxis {
  public:
   TiledAxis(const Axis& axis, Index inputs, Index outputs, Index taps)
@@ -93,6 +94,7 @@ struct Tile {
   Index colour;
 };
 
+// All tiles of a batch, numbered by image, row and column.
 struct Tiling {
   Index images;
   TiledAxis rows, columns;

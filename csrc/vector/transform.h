@@ -3,8 +3,8 @@
 //
 // Rows go first, two through one complex transform. That leaves complex columns and two real ones
 // (frequencies 0 and width/2), which again share a transform. At an odd width one is real, and is
-// paired with itself. A plane's spectrum is the real columns' distinct bins, then `height` bins for
-// each other column.
+// paired with itself. A transformed plane is the real columns' distinct bins, then `height` bins
+// for each other column.
 #pragma once
 
 #include "fft.h"
@@ -12,7 +12,8 @@
 
 namespace bconv::BCONV_ISA {
 
-struct Spectra {
+// A view of the Fourier coefficients of several planes.
+struct FourierPlanes {
   Complex* data;
   Index plane_stride, bin_stride;
 
@@ -20,7 +21,7 @@ struct Spectra {
     return data + plane * plane_stride + bin * bin_stride;
   }
   // Planes first, first + step, ...
-  Spectra planes(Index first, Index step = 1) const {
+  FourierPlanes planes(Index first, Index step = 1) const {
     return {at(first, 0), plane_stride * step, bin_stride};
   }
 };
@@ -51,6 +52,7 @@ constexpr Index bins_of(Index height, Index width) {
   return real_columns_of(width) * (height / 2 + 1) + (width - 1) / 2 * height;
 }
 
+// The forward and inverse transforms of one tile size, on one thread's scratch memory.
 class Transform {
  public:
   static constexpr Index scratch_size(Index height, Index width, Index planes) {
@@ -75,12 +77,12 @@ class Transform {
 
   // One that keeps its columns where their bins will be, and transforms them in place. Scratch
   // would leave the core's cache between one tile and the next. The bins must be contiguous.
-  Transform over(const Spectra& spectra) {
+  Transform over(const FourierPlanes& fourier) {
     cleared_planes_ = 0;
     Transform other = *this;
-    other.columns_ = spectra.data + bins() - columns() * height;
+    other.columns_ = fourier.data + bins() - columns() * height;
     other.column_stride_ = height;
-    other.plane_stride_ = spectra.plane_stride;
+    other.plane_stride_ = fourier.plane_stride;
     return other;
   }
 
@@ -149,19 +151,19 @@ class Transform {
   }
 
   template <class Fill>
-  void forward(Index planes, const Placement& rows, const Spectra& spectra, Fill&& fill) {
+  void forward(Index planes, const Placement& rows, const FourierPlanes& fourier, Fill&& fill) {
     forward_rows(planes, rows, fill);
-    each_column(planes, spectra, !in_place(), [&](Index plane, Index column, Complex* bins) {
-      forward_column(plane, column, bins, spectra.bin_stride);
+    each_column(planes, fourier, !in_place(), [&](Index plane, Index column, Complex* bins) {
+      forward_column(plane, column, bins, fourier.bin_stride);
     });
   }
 
-  // see(plane, bins, count) is shown each column's bins first.
-  template <class See>
-  void inverse_columns(Index planes, const Spectra& spectra, See&& see) {
-    each_column(planes, spectra, true, [&](Index plane, Index column, Complex* bins) {
-      see(plane, bins, first_bin(column + 1) - first_bin(column));
-      inverse_column(plane, column, bins, spectra.bin_stride);
+  // observe(plane, bins, count) is called on each column's bins first.
+  template <class Observe>
+  void inverse_columns(Index planes, const FourierPlanes& fourier, Observe&& observe) {
+    each_column(planes, fourier, true, [&](Index plane, Index column, Complex* bins) {
+      observe(plane, bins, first_bin(column + 1) - first_bin(column));
+      inverse_column(plane, column, bins, fourier.bin_stride);
     });
   }
 
@@ -173,22 +175,22 @@ class Transform {
     return columns_ + plane * plane_stride_ + column * column_stride_;
   }
 
-  // In the order that follows the spectra through memory.
+  // In the order that follows the coefficients through memory.
   template <class Visit>
-  void each_column(Index planes, const Spectra& spectra, bool cold, Visit&& visit) const {
-    const bool by_plane = spectra.bin_stride < spectra.plane_stride;
+  void each_column(Index planes, const FourierPlanes& fourier, bool cold, Visit&& visit) const {
+    const bool by_plane = fourier.bin_stride < fourier.plane_stride;
     for (Index outer = 0; outer < (by_plane ? planes : columns()); ++outer) {
       for (Index inner = 0; inner < (by_plane ? columns() : planes); ++inner) {
         const Index plane = by_plane ? outer : inner, column = by_plane ? inner : outer;
         // The last column asks for the next plane's first, or for nothing that matters.
-        const Complex* next = spectra.at(plane, first_bin(column + 1));
+        const Complex* next = fourier.at(plane, first_bin(column + 1));
         if (cold && by_plane) {
           prefetch(next, height * sizeof(Complex));
         } else if (cold && column + 1 < columns()) {
           for (Index i = 0; i < height; ++i)
-            prefetch(next + i * spectra.bin_stride, sizeof(Complex));
+            prefetch(next + i * fourier.bin_stride, sizeof(Complex));
         }
-        visit(plane, column, spectra.at(plane, first_bin(column)));
+        visit(plane, column, fourier.at(plane, first_bin(column)));
       }
     }
   }

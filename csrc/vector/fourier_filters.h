@@ -5,23 +5,23 @@
 
 namespace bconv::BCONV_ISA {
 
-// A matrix of vectors at each frequency, stored frequency by frequency.
-class FilterSpectra {
+// Transformed filters: a matrix of vectors at each frequency, stored frequency by frequency.
+class FourierFilters {
  public:
-  FilterSpectra(Index bins, Index rows, Index columns)
+  FourierFilters(Index bins, Index rows, Index columns)
       : bins_(bins), size_(rows * columns), columns_(columns) {}
 
   std::size_t bytes() const { return bins_ * bin_stride() * sizeof(Complex); }
   void place(char* memory) { data_ = reinterpret_cast<Complex*>(memory); }
   void reserve(Arena& arena, Index copies = 1) { place(arena.take<char>(copies * bytes())); }
 
-  FilterSpectra copy(Index number) const {
-    FilterSpectra other = *this;
+  FourierFilters copy(Index number) const {
+    FourierFilters other = *this;
     other.data_ += number * bins_ * bin_stride();
     return other;
   }
 
-  Spectra row(Index row) const { return {data_ + row * columns_, 1, bin_stride()}; }
+  FourierPlanes row(Index row) const { return {data_ + row * columns_, 1, bin_stride()}; }
   Matrix at(Index bin) const { return {data_ + bin * bin_stride(), columns_, 1}; }
   Index size() const { return size_; }
   void prefetch(Index bin, Prefetcher& prefetcher) const { prefetcher.add(at(bin).data, 1, size_); }
