@@ -1,13 +1,12 @@
-"""Results that save as versioned JSON."""
+"""The base class of results that save as versioned JSON."""
 
-import json
-from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
 from bconv.display import Displayed
-from bconv.storage import FilePath, write_atomically
+from bconv.json_format import JsonFormat
+from bconv.storage import FilePath
 
 R = TypeVar("R", bound="Record")
 
@@ -18,6 +17,8 @@ class Record(Displayed):
     FORMAT: ClassVar[str]
     NOUN: ClassVar[str]  # what errors call such a file's contents
     VERSION: ClassVar[int] = 1
+    NEEDS_NAME: ClassVar[bool] = True  # False where earlier releases wrote no "format"
+    INDENT: ClassVar[int | None] = None
 
     @classmethod
     def migrate(cls, stored: dict[str, Any], version: int) -> dict[str, Any]:
@@ -31,26 +32,26 @@ class Record(Displayed):
         raise ValueError(f"this release no longer reads version {version}")
 
     def to_json(self) -> str:
-        header = {"format": self.FORMAT, "version": self.VERSION}
-        return json.dumps(header | msgspec.to_builtins(self), ensure_ascii=False, allow_nan=False)
+        """The text that `save` writes."""
+        contents = msgspec.to_builtins(self)
+        return self._json_format().dumps(contents, indent=self.INDENT, allow_nan=False)
 
     def save(self, path: FilePath) -> None:
-        """A failed save leaves an older file whole."""
-        # A file name that the locale could not decode becomes JSON's own escapes.
-        write_atomically(path, f"{self.to_json()}\n".encode(errors="backslashreplace"))
+        """Writes the file. A failed save leaves an older one whole."""
+        contents = msgspec.to_builtins(self)
+        self._json_format().save(path, contents, indent=self.INDENT, allow_nan=False)
 
     @classmethod
     def load(cls: type[R], path: FilePath) -> R:
-        try:
-            stored = json.loads(Path(path).read_bytes())
-            if stored["format"] != cls.FORMAT or stored["version"] not in range(1, cls.VERSION + 1):
-                raise ValueError(
-                    f"it is {stored['format']} of version {stored['version']}, and this release "
-                    f"reads {cls.FORMAT} up to version {cls.VERSION}"
-                )
+        """Reads a file that this release or an earlier one wrote."""
+
+        def parse(stored: dict[str, Any]) -> R:
             for version in range(stored["version"], cls.VERSION):
                 stored = cls.migrate(stored, version)
-            return msgspec.convert(stored, cls)
-        except (ValueError, KeyError, TypeError) as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise ValueError(f"{path} does not hold {cls.NOUN}: {cause}") from error
+            return msgspec.convert(stored, cls, str_keys=True)
+
+        return cls._json_format().load(path, parse)
+
+    @classmethod
+    def _json_format(cls) -> JsonFormat:
+        return JsonFormat(cls.FORMAT, cls.VERSION, cls.NOUN, needs_name=cls.NEEDS_NAME)

@@ -1,4 +1,9 @@
-"""Versioned safetensors files, which hold data and can run no code."""
+"""Writes files atomically, and stores tensors in versioned safetensors files, which run no code.
+
+Torch is imported only where tensors are at hand, so that commands that read JSON start quickly.
+"""
+
+from __future__ import annotations
 
 import json
 import os
@@ -6,17 +11,17 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import safetensors.torch
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FilePath = str | os.PathLike[str]
 _DATA_KEY, _HEADER_KEY = "data_crc32", "header_crc32"
 
 
 def cache_folder() -> Path:
-    """For what can be computed again. It may not exist yet."""
+    """The folder for files that can be computed again. It may not exist yet."""
     return Path(
         os.environ.get("BCONV_CACHE_DIR")
         or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bconv"
@@ -57,13 +62,17 @@ class FileFormat:
     def save(
         self, path: FilePath, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
     ) -> None:
-        """A failed save leaves an older file whole."""
+        """Writes the file. A failed save leaves an older one whole."""
+        import safetensors.torch
+
         plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         header = {**metadata, "format": self.name, "version": str(self.version)}
         write_atomically(path, safetensors.torch.save(plain, _with_checksums(plain, header)))
 
     def load(self, path: FilePath) -> tuple[dict[str, Tensor], dict[str, str]]:
         """The tensors, on the CPU, and the metadata, whose "version" may be an earlier one."""
+        import safetensors
+
         file = Path(path)
         if not file.is_file():
             raise FileNotFoundError(f"there is no {self.noun} at {file}")
@@ -108,7 +117,9 @@ def _with_checksums(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) 
 
 
 def _data_checksum(tensors: Mapping[str, Tensor]) -> str:
-    """Over the tensors' bytes, in the order of their names."""
+    """The CRC-32 of the tensors' bytes, in the order of their names."""
+    import torch
+
     value = 0
     for name in sorted(tensors):
         if tensors[name].numel():

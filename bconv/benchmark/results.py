@@ -1,19 +1,23 @@
-"""What a benchmark found, and on what."""
+"""A benchmark's measurements, and the hardware that they were taken on."""
 
-import json
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
-VERSION = 1
-# Of a case that is timed under a CUDA graph.
+from bconv.json_format import JsonFormat
+
+FORMAT = JsonFormat("bconv-bench", 1, "bconv bench's results", needs_name=False)
+# Ends the name of a case that is timed under a CUDA graph.
 GRAPH_SUFFIX = "-graph"
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """The times, memory and errors of one implementation in one case."""
+
     implementation: str
-    plain: bool
+    plain: bool  # whether it is plain PyTorch, and so a baseline
     seconds: list[float]  # one per round
     peak_bytes: int | None  # None where the system cannot measure it
     errors: dict[str, float]
@@ -35,6 +39,8 @@ class Speedup:
 
 @dataclass(frozen=True)
 class CaseResult:
+    """The measurements of every implementation in one case."""
+
     name: str
     description: str
     measurements: list[Measurement]
@@ -59,29 +65,28 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class Results:
+    """One run of `bconv bench`, as its `--json` prints it."""
+
     hardware: dict[str, str]
     cases: list[CaseResult]
 
     def to_json(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)}, indent=1, ensure_ascii=False)
+        return FORMAT.dumps(asdict(self), indent=1)
 
     @staticmethod
     def load(path: Path) -> "Results":
-        try:
-            stored = json.loads(path.read_bytes())
-            if stored["version"] != VERSION:
-                raise ValueError(f"its version is {stored['version']}, not {VERSION}")
-            cases = [
-                CaseResult(
-                    c["name"],
-                    c["description"],
-                    [Measurement(**m) for m in c["measurements"]],
-                    dict(c.get("failures", {})),
-                )
-                for c in stored["cases"]
-            ]
-            return Results(stored["hardware"], cases)
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(
-                f"{path} does not hold bconv bench's results: {type(error).__name__}: {error}"
-            ) from error
+        return FORMAT.load(path, _parse_results)
+
+
+def _parse_results(stored: dict[str, Any]) -> Results:
+    """This is no `Record`, since benchmarks must run without the `lab` extra's msgspec."""
+    cases = [
+        CaseResult(
+            case["name"],
+            case["description"],
+            [Measurement(**measurement) for measurement in case["measurements"]],
+            dict(case.get("failures", {})),
+        )
+        for case in stored["cases"]
+    ]
+    return Results(stored["hardware"], cases)

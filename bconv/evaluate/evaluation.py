@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from tqdm import tqdm
 
-from bconv.envs.games import GYMNASIUM, MOST_EPISODES, Levels
+from bconv.envs.games import GYMNASIUM, MOST_EPISODES, Levels, installed_engine
 from bconv.envs.gymnasium import TEST_SEEDS, GymnasiumEnv
 from bconv.envs.maze import Maze
 from bconv.envs.maze_engine import Frames
@@ -76,7 +76,8 @@ def evaluate(
         sets = {SEEDS: _compare_on_levels(policy, free, count, watch, progress)}
         if sets[SEEDS].agent.success is None:
             notes.append(f"Only returns and steps are reported. For more: {NoGameStateError()}.")
-    return Evaluation(game, mode, policy.seed, policy.greedy, trained_on, free.first, sets, notes)
+    seed, greedy, engine = policy.seed, policy.greedy, installed_engine()
+    return Evaluation(game, mode, seed, greedy, trained_on, free.first, sets, notes, engine)
 
 
 def evaluate_env(
@@ -146,7 +147,8 @@ def evaluate_mazes(
     """
     check_size("repeats × mazes", repeats * len(mazes), MOST_EPISODES)
     sets = _compare_in_mazes(policy, {GIVEN: list(mazes) * repeats}, watch, progress)
-    return Evaluation("maze", mazes[0].mode, policy.seed, policy.greedy, (), None, sets)
+    mode, engine = mazes[0].mode, installed_engine()
+    return Evaluation("maze", mode, policy.seed, policy.greedy, (), None, sets, engine=engine)
 
 
 def _maze_sets(

@@ -1,15 +1,12 @@
-"""What an evaluation found."""
+"""The results of an evaluation: scores with their intervals."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
-from bconv.display import Displayed
-from bconv.envs.games import Levels, installed_engine
+from bconv.envs.games import Levels
 from bconv.evaluate.episodes import Episode
+from bconv.records import Record
 from bconv.stats import Estimate, mean_interval, wilson_interval
-
-VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -35,8 +32,8 @@ class Score:
     episodes: int
     mean_return: Estimate
     success: Estimate | None
-    steps: Estimate  # of all episodes, time-outs included
-    path_ratio: Estimate | None  # steps over the shortest path's, in the mazes that were solved
+    steps: Estimate
+    path_ratio: Estimate | None
 
     @staticmethod
     def of(episodes: Sequence[Episode]) -> "Score":
@@ -72,13 +69,15 @@ class Comparison:
 
     agent: Score
     random: Score
-    shortest: float | None = None  # the mean length of the mazes' shortest paths
+    shortest: float | None = None
     by_size: "dict[int, Comparison]" = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Evaluation(Displayed):
-    """A policy's scores on each set of levels, and how they were played. `to_json` gives it all.
+class Evaluation(Record):
+    """A policy's scores on each set of levels, and how they were played.
+
+    `Evaluation.load` reads what `save` or `bconv eval --json` wrote.
 
     Attributes:
         game: ProcGen's game, or the Gymnasium environment's name.
@@ -89,7 +88,7 @@ class Evaluation(Displayed):
         first_test_seed: where the unseen seeds begin; None for given mazes.
         sets: a :class:`Comparison` for each set, by name.
         notes: what was left out or fell short, and why.
-        engine: the package that played.
+        engine: the package that played; None in a file of release 0.2.0.
 
     Example:
         >>> from bconv.envs.maze_text import parse_maze
@@ -99,15 +98,17 @@ class Evaluation(Displayed):
         ('maze', 3, ['given_mazes'])
     """
 
+    FORMAT = "bconv-evaluation"
+    NOUN = "an evaluation"
+    NEEDS_NAME = False
+    INDENT = 1
+
     game: str
-    mode: str | None  # None in a Gymnasium environment
+    mode: str | None
     seed: int
     greedy: bool
     trained_on: Sequence[Levels]
     first_test_seed: int | None
     sets: dict[str, Comparison]
     notes: Sequence[str] = ()
-    engine: str | None = field(default_factory=installed_engine)  # the one that played
-
-    def to_json(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)}, indent=1, ensure_ascii=False)
+    engine: str | None = None

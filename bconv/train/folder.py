@@ -13,12 +13,13 @@ from torch import nn
 
 from bconv.agents import Checkpoint
 from bconv.agents.checkpoint import CHECKPOINT_NAME
-from bconv.storage import FilePath, write_atomically
+from bconv.json_format import JsonFormat
+from bconv.storage import FilePath
 from bconv.train.config import TrainConfig
 from bconv.train.metrics import Metrics
 from bconv.train.snapshot import Snapshot
 
-FORMAT, VERSION = "bconv-run", 3
+CONFIG_FORMAT = JsonFormat("bconv-run", 3, "a run's settings")
 
 
 class RunFolder:
@@ -52,24 +53,15 @@ class RunFolder:
             yield
 
     def write_config(self, config: TrainConfig) -> None:
-        text = json.dumps(
-            {"format": FORMAT, "version": VERSION, "settings": asdict(config)}, indent=2
-        )
-        write_atomically(self.config, f"{text}\n".encode())
+        CONFIG_FORMAT.save(self.config, {"settings": asdict(config)}, indent=2)
 
     def read_config(self) -> TrainConfig:
         if not self.config.is_file():
             raise FileNotFoundError(f"there is no run in {self.path}: it has no {self.config.name}")
-        try:
-            stored = json.loads(self.config.read_bytes())
-            if stored["format"] != FORMAT:
-                raise ValueError(f"its format is {stored['format']!r}")
-            if stored["version"] not in range(1, VERSION + 1):
-                raise ValueError(f"it has format version {stored['version']}; upgrade bconv")
-            config = TrainConfig.create(stored["settings"])
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{self.config} does not describe a run: {error}") from error
-        return self._from_version_1(config) if stored["version"] == 1 else config
+        version, config = CONFIG_FORMAT.load(
+            self.config, lambda stored: (stored["version"], TrainConfig.create(stored["settings"]))
+        )
+        return self._from_version_1(config) if version == 1 else config
 
     def _from_version_1(self, config: TrainConfig) -> TrainConfig:
         """Its reward normaliser discounted by γ, and only its state tells its engine."""

@@ -74,7 +74,9 @@ def test_existing_run_is_left_alone(tmp_path, name):
     (tmp_path / name).write_text("precious")
     with pytest.raises(FileExistsError, match="already holds a run"):
         train(tmp_path, **CPU)
-    with pytest.raises((FileNotFoundError, ValueError), match=r"no run in|does not describe a run"):
+    with pytest.raises(
+        (FileNotFoundError, ValueError), match=r"no run in|does not hold a run's settings"
+    ):
         train(tmp_path, resume=True)
     assert contents(tmp_path) == {tmp_path / name: b"precious"}
 
