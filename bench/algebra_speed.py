@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from bconv.algebra.plan import KINDS, SIZES, AlgebraPlan
 from bconv.algebra.tasks import Task, make_task
-from bconv.algebra.training import Data, Ensemble, seeded_model, weight_decay
+from bconv.algebra.training import Ensemble, SeedData, seeded_model, weight_decay
 from bconv.benchmark.timer import interleaved_seconds
 
 
@@ -21,7 +21,8 @@ def plain_step(task: Task, kind: str, plan: AlgebraPlan) -> Callable[[], None]:
     """One step of each seed in turn, with the same fused optimiser, on a batch made beforehand."""
     runs = []
     for seed in range(plan.seeds):
-        model, entries = seeded_model(task, kind, plan, seed), Data(task, seed).epoch(plan.batch)[0]
+        model = seeded_model(task, kind, plan, seed)
+        entries = SeedData(task, seed).epoch(plan.batch)[0]
         optimiser = torch.optim.AdamW(
             model.parameters(),
             plan.learning_rate,

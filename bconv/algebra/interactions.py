@@ -1,4 +1,4 @@
-"""M[k, a, b]: class k's logit for the inputs a and b."""
+"""Computes a model's interaction matrices: M[k, a, b] is class k's logit for inputs a and b."""
 
 import torch
 import torch.nn.functional as F

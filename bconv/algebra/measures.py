@@ -1,11 +1,11 @@
-"""What interaction matrices [classes, a, b] say about the operator. Entropies are in nats."""
+"""Measures the entropy and rank of interaction matrices [classes, a, b]. Entropies are in nats."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from bconv.spectra.threads import map_over_threads
+from bconv.coefficients.threads import map_over_threads
 
 # Powers of the transition matrix are followed this far.
 HORIZON = 200
@@ -13,29 +13,29 @@ _ELEMENTS_IN_CACHE = 1 << 18
 
 
 def centre_classes(matrices: Tensor) -> Tensor:
-    """Less the mean over the classes. Softmax ignores it, so no measure may depend on it."""
+    """Subtracts the mean over the classes. Softmax ignores it, so no measure may depend on it."""
     return matrices - matrices.mean(0)
 
 
-def power_spectra(matrices: Tensor) -> Tensor:
-    spectra = torch.fft.fft2(matrices)
-    return spectra.real.square().addcmul_(spectra.imag, spectra.imag)
+def fourier_power(matrices: Tensor) -> Tensor:
+    coefficients = torch.fft.fft2(matrices)
+    return coefficients.real.square().addcmul_(coefficients.imag, coefficients.imag)
 
 
 def entropy(weights: Tensor, axis: int) -> Tensor:
-    """Of the weights' shares along an axis; 0 where all are zero."""
+    """The entropy of the weights' shares along an axis; 0 where all are zero."""
     total = weights.sum(axis, keepdim=True)
     return torch.special.entr(weights / total.where(total > 0, 1)).sum(axis)
 
 
 def fourier_measures(matrices: Tensor) -> tuple[dict[str, float], Tensor]:
-    """Means over the classes: of the measures, and of each bin's share of the power.
+    """The Fourier measures, and each bin's share of the power, as means over the classes.
 
     The diagonal's share is of the power outside the constant bin.
     """
     sums, shares = matrices.new_zeros(3), torch.zeros_like(matrices[0])
     for part in _parts(matrices):
-        power = power_spectra(part)
+        power = fourier_power(part)
         varying, diagonal = power.flatten(1)[:, 1:], power.diagonal(0, 1, 2)[:, 1:]
         sides = torch.stack([power[:, 0, 0], varying.sum(1)], 1)
         totals, without_constant = sides.sum(1).clamp_min(1e-300), entropy(varying, 1)
@@ -59,7 +59,7 @@ def by_logarithm(matrices: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def centred_singular_values(matrices: Tensor) -> Tensor:
-    """[classes, p], after each row's and each column's mean is taken out."""
+    """Singular values [classes, p], after each row's and each column's mean is taken out."""
 
     def of_part(part: Tensor) -> Tensor:
         centred = part - part.mean(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Embeddings, a stack of hidden layers, and a linear head. Nothing has a bias."""
+"""The MLPs of the algebra study: embeddings, a stack of hidden layers, and a linear head."""
 
 from collections.abc import Sequence
 

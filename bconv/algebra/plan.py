@@ -1,4 +1,4 @@
-"""The settings of an algebra study. Loads no torch."""
+"""The settings of an algebra study. This module does not import torch."""
 
 import math
 from collections.abc import Sequence
@@ -53,7 +53,6 @@ class AlgebraPlan:
     hidden: int = 64
     batch: int = 64
     learning_rate: float = 1e-3
-    # AdamW's. None stands for WEIGHT_DECAY, or for none where nothing is held out.
     weight_decay: float | None = None
     steps: int = 30_000
 
@@ -71,6 +70,7 @@ class AlgebraPlan:
             self.layers(model)
 
     def layers(self, model: str) -> list[str]:
+        """The kind of each hidden layer of `model`."""
         kinds = model.split("+")
         if not set(kinds) <= set(KINDS):
             raise ValueError(

@@ -22,7 +22,7 @@ SHOWN_CLASS, SHOWN_STATES = 1, 40
 
 @dataclass(frozen=True, kw_only=True)
 class Measures:
-    """None where a measure does not apply to the task, or the model's weights overflowed."""
+    """One model's measures. Each is None if it does not apply, or if the weights overflowed."""
 
     entropy: float | None = None
     entropy_without_constant: float | None = None
@@ -63,6 +63,8 @@ class Drawing:
 
 @dataclass(frozen=True)
 class TaskSummary:
+    """A task's controls, and the data of its figures."""
+
     name: str
     size: int
     weight_decay: float
@@ -96,7 +98,7 @@ class AlgebraStudy(Record):
     plan: AlgebraPlan
     rows: list[Row]
     tasks: list[TaskSummary]
-    # False for version 1, whose spectra and ranks are of the raw logits, shared part included.
+    # False for version 1, which measured the raw logits, with the part that they share.
     centred: bool = True
 
     @classmethod
@@ -169,7 +171,7 @@ def _row(task: Task, model: str, plan: AlgebraPlan, trained: Trained, drawing: D
 
 
 def _measure(task: Task, matrices: Tensor, drawing: Drawing | None = None) -> Measures:
-    """Also adds to the drawing."""
+    """Measures the matrices, and adds their curves and images to the drawing."""
     found: dict[str, Any]
     if task.is_cycle:
         transition = measures.transition_matrix(matrices)

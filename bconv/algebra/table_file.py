@@ -1,4 +1,4 @@
-"""A user's operation table, from a text file."""
+"""Reads a user's operation table from a text file."""
 
 import csv
 import json

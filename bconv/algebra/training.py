@@ -47,7 +47,7 @@ def seeded_model(task: Task, model: str, plan: AlgebraPlan, seed: int) -> Mlp:
 
 
 def check_memory(task: Task, model: str, plan: AlgebraPlan) -> None:
-    """Sizes that are each within their limit can still be too large together. An estimate."""
+    """Refuses sizes that are each within their limit, but together would not fit in memory."""
     kinds, embedding, hidden = plan.layers(model), plan.embedding, plan.hidden
     weights = task.symbols * (embedding + hidden)
     weights += 2 * hidden * (2 * embedding + (len(kinds) - 1) * hidden)
@@ -67,7 +67,7 @@ def check_memory(task: Task, model: str, plan: AlgebraPlan) -> None:
     )
 
 
-class Data:
+class SeedData:
     """One seed's split and order of batches, which all models share."""
 
     def __init__(self, task: Task, seed: int) -> None:
@@ -91,7 +91,7 @@ class Ensemble:
     def __init__(self, task: Task, model: str, plan: AlgebraPlan) -> None:
         models = [seeded_model(task, model, plan, seed) for seed in range(plan.seeds)]
         self.template, self.weights = models[0], stack_module_state(models)[0]
-        self.data = [Data(task, seed) for seed in range(plan.seeds)]
+        self.data = [SeedData(task, seed) for seed in range(plan.seeds)]
         self.batch = min(plan.batch, len(self.data[0].training))
         self.columns = torch.stack([*task.pairs(), task.table.flatten()])
         self.validation = self.columns[:, torch.stack([d.validation for d in self.data])]
@@ -165,7 +165,7 @@ def _as_stored(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _without_idle_views(trace: fx.GraphModule) -> fx.GraphModule:
-    """vmap leaves many views that change nothing."""
+    """Removes the views that change nothing, of which vmap leaves many."""
     aten = torch.ops.aten
     views = [op.default for op in (aten.view, aten._unsafe_view, aten.expand, aten.detach)]
     for node in list(trace.graph.nodes):

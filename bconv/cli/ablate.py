@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     from bconv.study.maze_sets import MazeSource
     from bconv.study.probes import Probe
     from bconv.study.protocol import cheese_probe
-    from bconv.study.targets import Outline
+    from bconv.study.targets import TargetSpec
     from bconv.train.device import device_of
     from bconv.train.ranks import joined
 
@@ -56,8 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
     agent, source = checkpoint.agent, MazeSource.of(checkpoint)
     probe = Probe.load(arguments.probe) if arguments.probe else None
     source.check(plan.held_out)
-    outline = Outline.of(agent, target, probe.layer if probe else plan.layer)
-    counts = outline.checked(arguments.k or outline.usual_counts())
+    spec = TargetSpec.of(agent, target, probe.layer if probe else plan.layer)
+    counts = spec.checked(arguments.k or spec.usual_counts())
 
     with joined(device_of(agent)) as ranks:
         progress = ranks.leads and sys.stderr.isatty()

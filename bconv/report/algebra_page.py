@@ -30,8 +30,8 @@ TITLES = {"add": "Addition", "mul": "Multiplication", "cycle": "The cycle"}
 _COLOURS = (BLUE, GREEN, ORANGE, RED, "#6b46c1", "#b83280")
 _POWER = "The share of the power in each Fourier bin, as the mean over the classes"
 _CENTRED = (
-    "Softmax ignores whatever all logits share, so spectra, ranks and images are of the logits "
-    "less their mean over the classes. The published figures state no such centring."
+    "Softmax ignores whatever all logits share, so Fourier measures, ranks and images are of the "
+    "logits less their mean over the classes. The published figures state no such centring."
 )
 # Each image's caption, axis labels and colour bar.
 _IMAGES = {
@@ -74,7 +74,7 @@ def _task_section(study: AlgebraStudy, task: TaskSummary) -> Section:
         text = (
             f"The models see 90% of the table, with a weight decay of {task.weight_decay:g}. One "
             f"bilinear layer's matrices have a rank of at most {width} by construction, so a low "
-            "rank is no finding, and a spectrum on the diagonal has an entropy of at most ln "
+            "rank is no finding, and power on the diagonal alone has an entropy of at most ln "
             f"{width} = {math.log(width):.2f}. A higher entropy means power off the diagonal. "
             f"{_CENTRED if study.centred else RAW_LOGITS}"
         )

@@ -16,8 +16,8 @@ from bconv.stats import Estimate, difference_interval, mean_interval
 
 _TOO_FEW = "That takes several seeds, of which four in five reach the stop."
 RAW_LOGITS = (
-    "These spectra and ranks are of the raw logits, as release 0.2.0 measured them. They include "
-    "what all logits share, which no prediction depends on. Run the study again."
+    "These Fourier measures and ranks are of the raw logits, as release 0.2.0 measured them. They "
+    "include what all logits share, which no prediction depends on. Run the study again."
 )
 DIAGONAL_SHARE = 0.9
 # Each measure's title and format.
@@ -59,7 +59,7 @@ class Summary:
         }
 
     def mean(self, model: str, measure: str, trained: bool = True) -> Estimate | None:
-        """No measure is negative, and no share is above 1."""
+        """The mean across seeds, with its interval cut off at 0 and, for a share, at 1."""
         rows = (self.rows if trained else self.task.untrained).get(model, [])
         if not (known := [v for row in rows if (v := getattr(row, measure, None)) is not None]):
             return None

@@ -16,19 +16,19 @@ FRAME_MILLISECONDS, LAST_FRAME_MILLISECONDS = 100, 1500
 
 
 class Recorder:
-    """Pass it as `watch`. A tile dims once its episode is over."""
+    """Collects frames as the `watch` of an evaluation. A tile dims once its episode is over."""
 
     def __init__(self) -> None:
-        self.films: dict[int, list[Frames]] = {}
+        self.frames: dict[int, list[Frames]] = {}
 
     def __call__(self, episode: int, frame: Frames | None) -> None:
-        if episode < EPISODES and len(film := self.films.setdefault(episode, [])) < MOST_FRAMES:
-            film.append(film[-1] // np.uint8(3) if frame is None else _in_colour(frame))
+        if episode < EPISODES and len(clip := self.frames.setdefault(episode, [])) < MOST_FRAMES:
+            clip.append(clip[-1] // np.uint8(3) if frame is None else _in_colour(frame))
 
     def save(self, path: FilePath) -> None:
-        if not self.films:
+        if not self.frames:
             raise ValueError("no episode has been recorded; pass the Recorder as `watch` first")
-        length = max(map(len, self.films.values()))
+        length = max(map(len, self.frames.values()))
         first, *rest = (self._picture(step) for step in range(length))
         durations = [FRAME_MILLISECONDS] * (length - 1) + [LAST_FRAME_MILLISECONDS]
         buffer = io.BytesIO()
@@ -36,7 +36,7 @@ class Recorder:
         write_atomically(path, buffer.getvalue())
 
     def _picture(self, step: int) -> Image.Image:
-        tiles = [film[min(step, len(film) - 1)] for _, film in sorted(self.films.items())]
+        tiles = [clip[min(step, len(clip) - 1)] for _, clip in sorted(self.frames.items())]
         across = math.ceil(math.sqrt(len(tiles)))
         padded = np.pad(tiles, [(0, -len(tiles) % across), (1, 1), (1, 1), (0, 0)])
         sheet = np.vstack([np.hstack(row) for row in padded.reshape(-1, across, *padded.shape[1:])])

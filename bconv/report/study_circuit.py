@@ -14,10 +14,10 @@ from bconv.report.page import BLUE, GREY, RED, Picture, Section, Table
 from bconv.report.spectrum_plots import COLOUR_MAP
 from bconv.report.study_figures import short_name
 from bconv.stats import Estimate
-from bconv.study.candidates import DIRECTIONS as CANDIDATE_DIRECTIONS, FILTERS_PER_DIRECTION
+from bconv.study.candidates import DIRECTIONS, FILTERS_PER_DIRECTION
 from bconv.study.circuit import MAZES_PER_DRAW, Circuit, CircuitRow, Restored
 from bconv.study.circuit_graph import Graph, Node
-from bconv.study.concepts import DIRECTIONS
+from bconv.study.concepts import MOVE_ACTIONS
 from bconv.study.steering import STEP_LIMIT
 
 # Thinner edges are not drawn.
@@ -45,7 +45,7 @@ def circuit_section(circuit: Circuit) -> Section:
             f"the decoy. It is {circuit.difference:.3g} higher on the real frame than on the "
             "twin's, and attribution splits that over every layer, leaving "
             f"{circuit.unexplained:.0e} of it unexplained.",
-            f"Each bilinear layer is decomposed along up to {CANDIDATE_DIRECTIONS} directions, "
+            f"Each bilinear layer is decomposed along up to {DIRECTIONS} directions, "
             "those that later layers read the most where the cheese changes it, into up to "
             f"{FILTERS_PER_DIRECTION} filters each. The circuit is the filters with the largest "
             f"shares on {circuit.selection_mazes} mazes. All figures here are from other mazes.",
@@ -129,8 +129,8 @@ def circuit_figure(graph: Graph) -> Figure:
             places[number] = middle + lean + 2.2 * (column - (len(members) - 1) / 2), y
             _node(axes, graph.nodes[number], places[number], frames[0])
 
-    moves = [(middle + 2.2 * (column - 1.5), height - 0.2) for column in range(len(DIRECTIONS))]
-    for name, (x, y) in zip(DIRECTIONS, moves, strict=True):
+    moves = [(middle + 2.2 * (column - 1.5), height - 0.2) for column in range(len(MOVE_ACTIONS))]
+    for name, (x, y) in zip(MOVE_ACTIONS, moves, strict=True):
         axes.text(x, y, name, ha="center", va="center", bbox=_box(GREY))
     for edge in graph.edges:
         _line(axes, _route(places[edge.source], places[edge.target], places.values()), edge.share)

@@ -15,7 +15,7 @@ from bconv.report.page import BLUE, GREEN, GREY, ORANGE, RED, panels
 from bconv.report.spectrum_plots import COLOUR_MAP, draw_eigenvalues
 from bconv.study.ablation import Ablation, Outcome
 from bconv.study.actions import Decision
-from bconv.study.concepts import DIRECTIONS
+from bconv.study.concepts import MOVE_ACTIONS
 from bconv.study.pairs import PairPortrait
 from bconv.study.probes import ProbeScore
 from bconv.study.steering import Steering
@@ -36,7 +36,7 @@ def short_name(layer: str) -> str:
 
 
 def action_name(action: int) -> str:
-    names = (name for name, move in DIRECTIONS.items() if (MOVES[move] == MOVES[action]).all())
+    names = (name for name, move in MOVE_ACTIONS.items() if (MOVES[move] == MOVES[action]).all())
     return f"{action}: {next(names, 'stay')}"
 
 
@@ -99,7 +99,7 @@ def patch_figure(portrait: PairPortrait) -> Figure:
     return figure
 
 
-def explained(portrait: PairPortrait) -> np.ndarray:
+def explained_variance(portrait: PairPortrait) -> np.ndarray:
     """The share of the probe's variance in its first 1, 2, ... components."""
     energy = np.cumsum(np.square(portrait.singular_values))
     return energy / (energy[-1] or 1)
@@ -110,7 +110,7 @@ def singular_value_figure(portrait: PairPortrait) -> Figure:
     places = np.arange(len(portrait.singular_values)) + 1
     left.bar(places, portrait.singular_values, color=BLUE)
     left.set(xlabel="component", ylabel="singular value")
-    right.plot(places, explained(portrait), ".-", color=BLUE, label="this probe")
+    right.plot(places, explained_variance(portrait), ".-", color=BLUE, label="this probe")
     right.plot([1, 16], [0.3, 0.9], "x", color=RED, label="published")
     right.set(xlabel="components", ylabel="variance explained", ylim=(0, 1.03))
     right.yaxis.set_major_formatter(PercentFormatter(1))
@@ -146,7 +146,7 @@ def action_figure(decision: Decision) -> Figure:
 def decision_figure(decision: Decision, logit: str) -> Figure:
     figure, grid = panels(1, 5, 3.2)
     _picture(grid[0], np.array(decision.frame)).set_title("frame", fontsize=10)
-    for axes, action in zip(grid[1:], DIRECTIONS.values(), strict=True):
+    for axes, action in zip(grid[1:], MOVE_ACTIONS.values(), strict=True):
         shares = np.array(decision.contributions[action])
         order = np.argsort(-np.abs(shares))
         top, rest = order[:SHOWN_CONTRIBUTIONS], shares[order[SHOWN_CONTRIBUTIONS:]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from bconv.report.ablation_table import success_of
 from bconv.report.page import Verdict
-from bconv.report.study_figures import VALUE, explained, is_block, short_name
+from bconv.report.study_figures import VALUE, explained_variance, is_block, short_name
 from bconv.stats import difference_interval
 from bconv.study.ablation import Ablation
 from bconv.study.actions import Decision
@@ -75,8 +75,10 @@ def _probes(rows: list[ProbeScore], concept: str, layer: str) -> Verdict:
 
 
 def _low_rank(portrait: PairPortrait, fresh: PairPortrait) -> Verdict:
-    shares = explained(portrait)
-    needed, untrained = (int((explained(each) < 0.9).sum()) + 1 for each in (portrait, fresh))
+    shares = explained_variance(portrait)
+    needed, untrained = (
+        int((explained_variance(each) < 0.9).sum()) + 1 for each in (portrait, fresh)
+    )
     return Verdict(
         "Sixteen singular components hold 90% of the cheese probe's variance.",
         needed <= 16 if len(shares) > 16 else None,

@@ -1,4 +1,4 @@
-"""Probes, eigenfilters, ablations, steering and sweeps. docs/study.md describes them."""
+"""Probes, eigenfilters, ablations, steering, circuits and sweeps, as in docs/study.md."""
 
 import lazy_loader
 

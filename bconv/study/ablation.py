@@ -27,11 +27,11 @@ from bconv.stats import mean_interval, wilson_interval
 from bconv.study.components import Components
 from bconv.study.layers import evaluating
 from bconv.study.passes import read
+from bconv.study.prefix_cache import ActivationCache, PrefixCache
 from bconv.study.probes import Probe
 from bconv.study.protocol_record import ProtocolRecord
-from bconv.study.shortcut import Glimpses, Shortcut
 from bconv.study.study_plan import PROTOCOL
-from bconv.study.targets import Means, Outline, Target
+from bconv.study.targets import Means, Target, TargetSpec
 from bconv.train.ranks import ALONE, Ranks
 from bconv.train.trainer import derived_seed
 
@@ -44,12 +44,12 @@ _MOST_KEPT_VALUES = 8192
 
 @dataclass(frozen=True)
 class Outcome:
-    """With 95% intervals across mazes. In `steps`, a failure counts 500."""
+    """How well the mazes were played under one condition, with 95% intervals across mazes."""
 
     success: float
     low: float | None
     high: float | None
-    steps: float
+    steps: float  # a failure counts 500
     steps_low: float | None
     steps_high: float | None
     solved_steps: float | None  # in the solved mazes only
@@ -71,6 +71,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Row(Outcome):
+    """The outcome for one k."""
+
     k: int
     # Keeping k random filters, or the removal's edit in a random direction. Drawn for each block.
     control: Outcome
@@ -121,6 +123,8 @@ class Ablation(ProtocolRecord):
 
 @dataclass(frozen=True)
 class _Block(Record):
+    """The episodes of one block of mazes, saved so that an ablation can resume."""
+
     FORMAT = "bconv-ablation-block"
     NOUN = "a block of an ablation"
 
@@ -176,14 +180,14 @@ def ablate(
     sample = torch.from_numpy(
         render([mazes[n % len(mazes)] for n in range(3)], allow_unreachable=True)
     )
-    outline = Outline.of(agent, target, probe.layer if probe else None, sample)
-    ks, chooser = outline.checked(counts), Policy(None, seed, greedy)
+    spec = TargetSpec.of(agent, target, probe.layer if probe else None, sample)
+    ks, sampler = spec.checked(counts), Policy(None, seed, greedy)
     if not ks:
         raise ValueError("an ablation needs a k; got none")
-    shortcut = Shortcut(agent, sample, outline.layers, most_values=_MOST_KEPT_VALUES)
-    frames = typical_frames(mazes, seed) if outline.needs_frames(remove) else sample
-    made = outline.made(agent, probe, frames)
-    means = {k: made.means(made.masks(k), frames) for k in ks} if remove else None
+    prefix = PrefixCache(agent, sample, spec.layers, most_values=_MOST_KEPT_VALUES)
+    frames = typical_frames(mazes, seed) if spec.needs_frames(remove) else sample
+    chosen = spec.build(agent, probe, frames)
+    means = {k: chosen.means(chosen.masks(k), frames) for k in ks} if remove else None
     pictures = [(maze.layout, maze.mouse, maze.faces_right, maze.seed) for maze in mazes]
     settings = (PROTOCOL, target, ks, remove, greedy, seed, pictures)
     folder = scratch and scratch / f"ablation-{fingerprint(agent, settings, probe)}"
@@ -194,7 +198,7 @@ def ablate(
     rounds = [left[i : i + ranks.count] for i in range(0, len(left), ranks.count)]
     for each in tqdm(rounds, f"ablating {target}", leave=False, disable=not progress):
         mine = {
-            at: _play(made, shortcut, ks, means, mazes[at : at + MAZES_PER_BLOCK], chooser, at)
+            at: _play(chosen, prefix, ks, means, mazes[at : at + MAZES_PER_BLOCK], sampler, at)
             for at in each[ranks.rank : ranks.rank + 1]
         }
         for share in ranks.gather(mine):
@@ -210,10 +214,10 @@ def ablate(
     rows = [Row(**vars(outcome(f"top {k}")), k=k, control=outcome(f"random {k}")) for k in ks]
     floor = Outcome.of(walk_randomly(mazes, seed))
     return Ablation(
-        outline.kind,
-        outline.layers,
+        spec.kind,
+        spec.layers,
         remove,
-        outline.rank,
+        spec.rank,
         len(mazes),
         maze_set,
         greedy,
@@ -226,7 +230,7 @@ def ablate(
 
 
 def typical_frames(mazes: Sequence[Maze], seed: int) -> Frames:
-    """Random mazes of these, with the mouse and the cheese moved: their mean locates neither."""
+    """Frames with the mouse and the cheese at random cells, so that their mean locates neither."""
     random, moved = np.random.default_rng(seed), []
     for number in random.integers(len(mazes), size=MEAN_FRAMES):
         mouse, cheese = map(tuple, random.permutation(mazes[number].open_cells())[:2].tolist())
@@ -235,6 +239,7 @@ def typical_frames(mazes: Sequence[Maze], seed: int) -> Frames:
 
 
 def fingerprint(agent: nn.Module, settings: object, probe: Probe | None = None) -> str:
+    """A hash by which saved results are matched to their agent and settings."""
     digest = hashlib.sha256(repr((settings, probe and probe.layer)).encode())
     tensors = [*agent.state_dict().values(), *([probe.weights] if probe else [])]
     # A subclass may compute something else from the same weights.
@@ -248,28 +253,28 @@ def fingerprint(agent: nn.Module, settings: object, probe: Probe | None = None) 
 
 def _play(
     target: Target | Components,
-    shortcut: Shortcut,
+    prefix: PrefixCache,
     ks: Sequence[int],
     means: dict[int, Means] | None,
     mazes: Sequence[Maze],
-    chooser: Policy,
+    sampler: Policy,
     at: int,
 ) -> _Block:
-    """With `means`, the filters are removed; without, they are kept."""
-    glimpses = Glimpses(mazes, lambda frames: read(target.agent, frames, shortcut.taps))
+    """Plays one block under every condition. The filters are removed if `means` are given."""
+    cache = ActivationCache(mazes, lambda frames: read(target.agent, frames, prefix.taps))
 
     def logits(asked: Sequence[Position]) -> Tensor:
-        frames, *kept = glimpses(asked)
-        with shortcut.resumed(*kept):
-            return shortcut.logits(frames)
+        frames, *kept = cache(asked)
+        with prefix.resumed(*kept):
+            return prefix.logits(frames)
 
     def play() -> list[Episode]:
         with evaluating(target.agent):  # once, which spares each step the switch
-            return walk(logits, mazes, chooser, at)
+            return walk(logits, mazes, sampler, at)
 
     episodes = {"intact": play()}
     for k in ks:
-        generator = torch.Generator().manual_seed(derived_seed(chooser.seed, at, k))
+        generator = torch.Generator().manual_seed(derived_seed(sampler.seed, at, k))
         top = target.masks(k)
         if means is None:
             drawn = target.masks(k, generator)

@@ -1,4 +1,4 @@
-"""The dense layer's spectrum along each action's centred logit."""
+"""Decomposes the policy's dense layer along each action's centred logit."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The eigenfilters among which a circuit is chosen, and their shares of a logit difference.
+"""Finds the eigenfilters among which a circuit is chosen.
 
 A layer's product q has the share Σ g·Δq, for its multipliers g. That is the trace of M = Σ Δq·gᵀ,
 over frames and places. M's right singular vectors are the directions among the channels that later
@@ -20,7 +20,7 @@ from bconv.spectra.patches import check_finite, has_residual
 from bconv.study.forks import Forks
 from bconv.study.layers import bilinear_named, bilinear_names
 from bconv.study.passes import Tap, read
-from bconv.study.scales import form_rank, output_scales, scaled_spectrum, spread
+from bconv.study.scales import expand_scales, form_rank, output_scales, scaled_spectrum
 
 # In each layer. The differences between four moves span three directions.
 DIRECTIONS, FILTERS_PER_DIRECTION = 3, 32
@@ -30,7 +30,7 @@ _NEGLIGIBLE = 1e-4
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """One layer's. A filter's number counts through the [m, r] table of `spectrum`."""
+    """One layer's candidate filters. A number counts through the [m, r] table of `spectrum`."""
 
     spectrum: Spectrum
     steps: Tensor  # [m, C]: the directions, orthonormal in these units
@@ -64,7 +64,7 @@ class Candidates:
 
 @torch.no_grad()
 def find_candidates(agent: nn.Module, forks: Forks, found: Attribution) -> dict[str, Candidates]:
-    """For each bilinear layer, in the order in which they run. `found` is of these forks."""
+    """Each bilinear layer's candidates, in running order. `found` attributes these forks."""
     bilinear = bilinear_names(agent, BConv2D, FCBilinear)
     return {
         name: _candidates(agent, name, forks, found.multipliers[name])
@@ -80,7 +80,7 @@ def _candidates(agent: nn.Module, name: str, forks: Forks, multipliers: Tensor) 
     axis = 1 if isinstance(layer, BConv2D) else -1
     change, multipliers = (each.movedim(axis, -1).flatten(0, -2) for each in (change, multipliers))
     check_finite(f"the shares of {name}", crossed := change.T @ multipliers)
-    scales = spread(output_scales(agent, name), change.shape[1])
+    scales = expand_scales(output_scales(agent, name), change.shape[1])
     shares = crossed.to(scales) * scales / scales[:, None]
     _, sizes, steps = torch.linalg.svd(shares)
     steps = steps[: min(DIRECTIONS, int((sizes >= _NEGLIGIBLE * sizes[0]).sum()))]

@@ -1,4 +1,4 @@
-"""The circuit from the cheese to the action: chosen by attribution, and confirmed by patching."""
+"""Finds the circuit from the cheese to the action by attribution, and tests it by patching."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Restored:
 
 @dataclass(frozen=True)
 class LayerRow:
-    """Shares of the logit difference."""
+    """One layer's shares of the logit difference."""
 
     layer: str
     count: int  # of the circuit's filters in it
@@ -55,6 +55,8 @@ class LayerRow:
 
 @dataclass(frozen=True)
 class CircuitRow:
+    """What patching `count` filters together restores."""
+
     count: int
     logits: Restored  # the share of the logit difference
     reached: Restored  # the share of the mazes in which the mouse reaches the cheese
@@ -115,7 +117,7 @@ def find_circuit(
         >>> circuit.convolutions.count, len(circuit.graph.nodes)
         (8, 12)
     """
-    convolutions, chooser = bilinear_convolutions(agent), Policy(None, seed, greedy)
+    convolutions, sampler = bilinear_convolutions(agent), Policy(None, seed, greedy)
     if not convolutions:
         raise ValueError("a circuit needs a BConv2D without a gate; this agent has no such layer")
     chosen_on = {(maze.walls.tobytes(), maze.cheese) for maze in selection}
@@ -134,7 +136,7 @@ def find_circuit(
         unexplained = float(found.unexplained.abs().sum() / (found.total.abs().sum() or 1))
         del found
 
-        tests = _Tests(agent, test, candidates, chooser)
+        tests = _PatchingTests(agent, test, candidates, sampler)
         layers = [tests.layer_row(name, numbers.get(name), shares[name]) for name in candidates]
         early = {name: each for name, each in numbers.items() if name in convolutions}
         return Circuit(
@@ -183,13 +185,13 @@ def _share(parts: Tensor, totals: Tensor) -> Estimate:
     return bootstrap_interval(share, np.arange(len(part)))
 
 
-class _Tests:
+class _PatchingTests:
     """Shows the agent the decoys, with some parts patched from the real frames."""
 
     def __init__(
-        self, agent: nn.Module, forks: Forks, candidates: Mapping[str, Candidates], chooser: Policy
+        self, agent: nn.Module, forks: Forks, candidates: Mapping[str, Candidates], sampler: Policy
     ) -> None:
-        self.agent, self.candidates, self.chooser = agent, candidates, chooser
+        self.agent, self.candidates, self.sampler = agent, candidates, sampler
         starts = range(0, len(forks), MAZES_PER_DRAW)
         self.blocks = {start: forks[start : start + MAZES_PER_DRAW] for start in starts}
         self.baseline = self._differences(lambda start: [])
@@ -227,7 +229,7 @@ class _Tests:
 
     def _part(self, name: str, numbers: Tensor, control: str, start: int) -> Part:
         candidates, turn = self.candidates[name], None
-        seed = derived_seed(self.chooser.seed, start, list(self.candidates).index(name))
+        seed = derived_seed(self.sampler.seed, start, list(self.candidates).index(name))
         generator = torch.Generator().manual_seed(seed)
         if control == "random":
             # The circuit's own come last, and are drawn only if there are too few others.
@@ -261,4 +263,4 @@ class _Tests:
             return logits_of(self._outputs(source, seen, parts))[: len(asked)]
 
         goals = [maze.cheese for maze in forks.mazes if maze.cheese]
-        return walk(logits, forks.decoys, self.chooser, start, goals, STEP_LIMIT)
+        return walk(logits, forks.decoys, self.sampler, start, goals, STEP_LIMIT)

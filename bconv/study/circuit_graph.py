@@ -1,4 +1,4 @@
-"""A circuit's filters as a graph: their shares, the shares that pass between them, and pictures."""
+"""Describes a circuit as a graph, whose nodes are filters and whose edges are attributions."""
 
 import itertools
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bconv.circuits import Attribution
 from bconv.spectra import Spectrum
 from bconv.study.candidates import Candidates
-from bconv.study.concepts import DIRECTIONS
+from bconv.study.concepts import MOVE_ACTIONS
 from bconv.study.forks import Forks
 from bconv.study.layers import output_shapes
 from bconv.study.pairs import Image, Map
@@ -31,7 +31,7 @@ class Node:
     place: int  # by falling |λ|
     eigenvalue: float
     share: float  # of the logit difference
-    by_move: list[float]  # that share, split by the best move, in the order of DIRECTIONS
+    by_move: list[float]  # that share, split by the best move, in the order of MOVE_ACTIONS
     pattern: Map  # its weights along their strongest mix of channels
     response: Map  # its squared activation on the real frame, less that on the decoy's
 
@@ -47,6 +47,8 @@ class Edge:
 
 @dataclass(frozen=True)
 class Graph:
+    """The filters of a circuit, with their shares averaged over `mazes` mazes."""
+
     mazes: int
     nodes: list[Node]  # by layer, and by falling share on the selection mazes
     edges: list[Edge]
@@ -60,12 +62,12 @@ def graph_of(
     candidates: Mapping[str, Candidates],
     numbers: Numbers,
 ) -> Graph:
-    """The fork that is shown has the median logit difference."""
+    """The graph of the chosen filters. Its pictures are of the fork with the median difference."""
     total, shown = float(found.total.sum()) or torch.inf, int(found.total.median(0).indices)
     frames = torch.stack([forks.frames[shown], forks.decoy_frames[shown]])
     spectra = {name: candidates[name].chosen(each) for name, each in numbers.items()}
     slots = {name: candidates[name].slots(each) for name, each in numbers.items()}
-    shapes, moves = output_shapes(agent, frames), F.one_hot(forks.moves, len(DIRECTIONS))
+    shapes, moves = output_shapes(agent, frames), F.one_hot(forks.moves, len(MOVE_ACTIONS))
 
     nodes: list[Node] = []
     firsts = {}

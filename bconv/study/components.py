@@ -1,4 +1,4 @@
-"""What an ablation acts on in a layer without eigenfilters: its output's principal components.
+"""Ablates the principal components of a layer that has no eigenfilters.
 
 Channels are standardised first, so that rescaling one changes no component.
 """
@@ -21,7 +21,10 @@ Masks = dict[str, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Components:
-    """Offers what `Target` offers. A component that is left out keeps its mean at each place."""
+    """A layer's principal components as an ablation's target, with the methods of `Target`.
+
+    A component that is left out keeps its mean at each place.
+    """
 
     agent: nn.Module
     layer: str

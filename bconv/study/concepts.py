@@ -1,4 +1,4 @@
-"""Maze's concepts, as labelled frames. Mazes with the same walls form a group."""
+"""Labels Maze frames with concepts, for probes. Mazes with the same walls form a group."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,8 +13,8 @@ from bconv.study.study_plan import StudyPlan
 PUBLISHED_CELL = StudyPlan.cell
 CHEESE, CHEESE_PLACE = "cheese here, or none", "cheese here, or elsewhere"
 MOUSE_PLACE, NEXT_MOVE = "mouse here, or elsewhere", "next best move"
-DIRECTIONS = {"left": LEFT, "right": RIGHT, "up": UP, "down": DOWN}
-_STEPS = {name: tuple(MOVES[action].tolist()) for name, action in DIRECTIONS.items()}
+MOVE_ACTIONS = {"left": LEFT, "right": RIGHT, "up": UP, "down": DOWN}
+_STEPS = {name: tuple(MOVES[action].tolist()) for name, action in MOVE_ACTIONS.items()}
 
 
 def maze_examples(mazes: Sequence[Maze], **labels: Callable[[Maze], object]) -> Examples:

@@ -1,4 +1,4 @@
-"""From a probe to eigenfilters.
+"""Splits a probe's score among the eigenfilters of its layer.
 
 The probe's weights are Σ_j s_j u_j v_jᵀ, over channels and places, and the layer's product along
 u_j is Σ_i λ_ji (f_ji ∗ x)². So its score is Σ_ji s_j λ_ji ⟨v_j, (f_ji ∗ x)²⟩ + skip term + bias.
@@ -15,11 +15,11 @@ from bconv.nn import FCBilinear
 from bconv.spectra import Spectrum
 from bconv.study.layers import bilinear_named
 from bconv.study.probes import Probe
-from bconv.study.scales import output_scales, scaled_spectrum, spread
+from bconv.study.scales import expand_scales, output_scales, scaled_spectrum
 
 
 class ScoreParts(NamedTuple):
-    """They add up to the probe's score."""
+    """The three terms that add up to a probe's score."""
 
     filters: Tensor  # [N, J, R]
     skip: Tensor  # [N]
@@ -133,7 +133,7 @@ def probe_filters(agent: nn.Module, probe: Probe, score: int = 0) -> ProbeFilter
             f"the probe reads {len(weights)} channels, but {probe.layer} has "
             f"{len(layer.weight_u)}; it was fitted to another agent"
         )
-    scales = spread(output_scales(agent, probe.layer), len(weights)).to(weights)
+    scales = expand_scales(output_scales(agent, probe.layer), len(weights)).to(weights)
     scaled = scales[:, None] * weights.reshape(len(weights), -1)
     left, values, right = torch.linalg.svd(scaled, full_matrices=False)
     signs = right.gather(1, right.abs().argmax(1, keepdim=True)).sign()

@@ -1,4 +1,4 @@
-"""Pairs of frames that differ only in where the cheese lies, and so in the best move."""
+"""Makes pairs of frames that differ only in where the cheese lies, and so in the best move."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from bconv.envs.maze import Cell, Maze
 from bconv.envs.maze_engine import render
 from bconv.envs.maze_paths import MOVES, NO_PATH, distances, shortest_path
-from bconv.study.concepts import DIRECTIONS, best_move
+from bconv.study.concepts import MOVE_ACTIONS, best_move
 from bconv.study.layers import maze_logits
 
 # Neither the goal nor the cheese lies within this many steps of the way to the other.
@@ -70,9 +70,9 @@ class Forks:
     def of(mazes: Sequence[Maze], seed: int, device: torch.device) -> "Forks":
         twins = [(maze, maze.edit(cheese=goal)) for maze, goal in with_goals(mazes, seed)]
         real, decoys = zip(*(_at_fork(*pair) for pair in twins), strict=True)
-        moves = [[list(DIRECTIONS).index(best_move(m)) for m in each] for each in (real, decoys)]
+        moves = [[list(MOVE_ACTIONS).index(best_move(m)) for m in each] for each in (real, decoys)]
         # Several actions make the same move.
-        same = (MOVES[list(DIRECTIONS.values()), None] == MOVES).all(2)
+        same = (MOVES[list(MOVE_ACTIONS.values()), None] == MOVES).all(2)
         means = same / same.sum(1, keepdims=True)
         frames, decoy_frames, best = (
             torch.as_tensor(each, device=device)

@@ -1,4 +1,4 @@
-"""Reading and changing a layer for the length of a `with` block. The blocks nest in any order."""
+"""Context managers that record or change a layer's output. They nest in any order."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from bconv.internals import uncompiled
-from bconv.study.layers import WATCHING, layer_named
+from bconv.study.layers import INTERVENTIONS_OFF, layer_named
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def record(agent: nn.Module, *names: str, inputs: bool = False) -> Iterator[dict
 
     def keeper(name: str) -> Callable[..., None]:
         def keep(_: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> None:
-            if not WATCHING.get():
+            if not INTERVENTIONS_OFF.get():
                 seen[name] = given[0] if inputs else output
 
         return keep
@@ -108,7 +108,9 @@ def changed_output(
             )
         return result
 
-    hook = layer.register_forward_hook(lambda _, x, y: None if WATCHING.get() else changed(y))
+    hook = layer.register_forward_hook(
+        lambda _, x, y: None if INTERVENTIONS_OFF.get() else changed(y)
+    )
     with hook, uncompiled():
         yield
 

@@ -1,4 +1,4 @@
-"""A module's layers by name. Their order and shapes come from watching its own `forward`."""
+"""Finds a module's layers by name, and their order and shapes by tracing its `forward`."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -19,13 +19,13 @@ from bconv.spectra.patches import Layer
 from bconv.train.device import device_of
 
 MAZE_FRAME = (64, 64, 3)
-# Set while `watch` runs, so that an intervention made for another batch stands aside.
-WATCHING = ContextVar("watching", default=False)
+# Set during bconv's own trial passes, since a user's intervention may be made for another batch.
+INTERVENTIONS_OFF = ContextVar("interventions_off", default=False)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(frozen=True)
-class Call:
+class LayerCall:
     """One call of a layer. `begin` and `end` count the calls' beginnings and ends together."""
 
     name: str
@@ -35,16 +35,16 @@ class Call:
     version: int  # of the output when the call ended. It grows if that is changed in place
 
     def shape(self, count: int) -> torch.Size | None:
-        """Of the output for one of `count` frames, if it has a row for each."""
+        """The output's shape for one of `count` frames, if it has a row for each."""
         tensor = first_tensor(self.output)
         return tensor.shape[1:] if tensor is not None and tensor.shape[:1] == (count,) else None
 
 
 @torch.inference_mode(False)  # which would keep no versions
 @torch.no_grad()
-def watch(agent: nn.Module, frames: Tensor) -> list[Call]:
+def trace_calls(agent: nn.Module, frames: Tensor) -> list[LayerCall]:
     """The calls of one forward pass, in the order in which they end. The last is the agent's."""
-    calls: list[Call] = []
+    calls: list[LayerCall] = []
     begun: list[int] = []
 
     def clock() -> int:
@@ -53,11 +53,11 @@ def watch(agent: nn.Module, frames: Tensor) -> list[Call]:
     def ending(name: str) -> Callable[..., None]:
         def hook(layer: nn.Module, given: object, output: object) -> None:
             end, written = clock(), version(output) if isinstance(output, Tensor) else 0
-            calls.append(Call(name, begun.pop(), end, output, written))
+            calls.append(LayerCall(name, begun.pop(), end, output, written))
 
         return hook
 
-    with ExitStack() as stack, evaluating(agent), standing_aside():
+    with ExitStack() as stack, evaluating(agent), without_interventions():
         for name, layer in agent.named_modules():
             stack.enter_context(layer.register_forward_pre_hook(lambda *_: begun.append(clock())))
             stack.enter_context(layer.register_forward_hook(ending(name)))
@@ -66,8 +66,8 @@ def watch(agent: nn.Module, frames: Tensor) -> list[Call]:
 
 
 def check_called_once(agent: nn.Module, names: Sequence[str], frames: Frames | Tensor) -> None:
-    """An edit acts on every call of a layer, but what it needs is measured on the first."""
-    counts = Counter(call.name for call in watch(agent, sample_frames(agent, frames)))
+    """Refuses a reused layer: an edit acts on every call, but is measured on the first alone."""
+    counts = Counter(call.name for call in trace_calls(agent, sample_frames(agent, frames)))
     for name in (name for name in names if counts[name] > 1):
         raise ValueError(
             f"the agent calls {name} {counts[name]} times in a pass, and this edit needs one "
@@ -86,7 +86,7 @@ def last_for_policy(agent: nn.Module, names: Sequence[str], frames: Tensor) -> s
         outputs = agent(frames.to(device_of(agent), copy=True))
         return first_tensor(_policy_part(outputs) if isinstance(outputs, tuple | list) else outputs)
 
-    with evaluating(agent), standing_aside():
+    with evaluating(agent), without_interventions():
         before = logits()
         for name in reversed(names):
             with agent.get_submodule(name).register_forward_hook(disturb):
@@ -97,24 +97,24 @@ def last_for_policy(agent: nn.Module, names: Sequence[str], frames: Tensor) -> s
 
 
 @contextmanager
-def standing_aside() -> Iterator[None]:
+def without_interventions() -> Iterator[None]:
     """Within it, `record` and `intervene` do nothing."""
-    token = WATCHING.set(True)
+    token = INTERVENTIONS_OFF.set(True)
     try:
         yield
     finally:
-        WATCHING.reset(token)
+        INTERVENTIONS_OFF.reset(token)
 
 
 @contextmanager
 def evaluating(agent: nn.Module) -> Iterator[None]:
-    """Without dropout, with BatchNorm's statistics left alone, and with hooks that are heard."""
+    """Puts the agent in evaluation mode, and turns off torch.compile, which would skip hooks."""
     with in_eval_mode(agent), uncompiled():
         yield
 
 
 def sample_frames(agent: nn.Module, frames: Frames | Tensor | None = None) -> Tensor:
-    """Three frames to watch the agent on: of those given, or else noise of the shape it takes."""
+    """Three frames to trace the agent on: of those given, or else noise of the shape it takes."""
     if frames is not None:
         frames = as_batch(frames)
         return frames[torch.arange(3) % len(frames)]
@@ -146,7 +146,7 @@ def layer_names(agent: nn.Module, frames: Frames | Tensor | None = None) -> list
 def output_shapes(agent: nn.Module, frames: Frames | Tensor | None) -> dict[str, torch.Size]:
     """Each layer's output shape for one frame, in the order in which they give their first."""
     sample, shapes = sample_frames(agent, frames), {}
-    for call in watch(agent, sample)[:-1]:
+    for call in trace_calls(agent, sample)[:-1]:
         if call.name not in shapes and (shape := call.shape(len(sample))) is not None:
             shapes[call.name] = shape
     return shapes
@@ -160,7 +160,7 @@ def layer_named(agent: nn.Module, name: str) -> nn.Module:
 
 
 def bilinear_convolutions(agent: nn.Module) -> list[str]:
-    """Those without a gate."""
+    """The names of the `BConv2D` layers that have eigenfilters."""
     return bilinear_names(agent, BConv2D)
 
 
@@ -176,7 +176,7 @@ def bilinear_named(agent: nn.Module, name: str) -> Layer:
 
 
 def bilinear_names(agent: nn.Module, *kinds: type[Layer]) -> list[str]:
-    """Not those with a gate, nor a subclass's `forward`: their weights do not tell their output."""
+    """The layers of these kinds that have eigenfilters: no gate, and no `forward` of their own."""
     forwards = [kind.forward for kind in kinds]
     return [
         name
@@ -186,7 +186,7 @@ def bilinear_names(agent: nn.Module, *kinds: type[Layer]) -> list[str]:
 
 
 def logits_of(outputs: Any) -> Tensor:
-    """From an agent's outputs, the first of which is its logits or a `Categorical`."""
+    """The logits in an agent's outputs, the first of which is a tensor or a `Categorical`."""
     logits = _policy_part(outputs) if isinstance(outputs, tuple | list) else None
     if not isinstance(logits, Tensor) or logits.dim() != 2:
         raise ValueError("the agent must return (logits, values), with logits [N, actions]")
@@ -204,7 +204,7 @@ def _policy_part(outputs: Sequence[Any]) -> Any:
     return getattr(outputs[0], "logits", outputs[0])
 
 
-def logits_layer(calls: list[Call]) -> str:
+def logits_layer(calls: list[LayerCall]) -> str:
     """The layer whose output the agent returns as its logits, or else "", the agent itself."""
     outputs = calls[-1].output
     logits = outputs[0] if isinstance(outputs, tuple | list) else None
@@ -222,7 +222,7 @@ def first_tensor(value: object) -> Tensor | None:
 
 
 def channel_axis(dimensions: int) -> int:
-    """Of a batch: the second in maps [N, C, H, W], and else the last, as in tokens [N, T, C]."""
+    """The second axis of maps [N, C, H, W], and else the last, as in tokens [N, T, C]."""
     return 1 if dimensions == 4 else -1
 
 

@@ -1,4 +1,4 @@
-"""Separate mazes for probes, for choices and for behaviour."""
+"""Supplies held-out mazes, in separate sets for probing, for selection and for testing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

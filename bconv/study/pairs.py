@@ -1,4 +1,4 @@
-"""Whether one positive and one negative eigenfilter detect a concept, and what they respond to."""
+"""Tests whether a probe's most positive and most negative eigenfilter detect its concept."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +43,8 @@ class PairScore:
 
 @dataclass(frozen=True)
 class PairScores(Record):
+    """The result of `score_pairs`."""
+
     FORMAT = "bconv-pair-scores"
     NOUN = "eigenfilter pairs' scores"
 

@@ -1,4 +1,4 @@
-"""What layers take and give, read from the agent's own `forward`, which is stopped after them."""
+"""Reads layers' inputs and outputs from a forward pass, which stops once it has them all."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -24,6 +24,8 @@ _LAYERS_IN_MEMORY = 4
 
 
 class Tap(NamedTuple):
+    """A place to read: a layer's output, or its input."""
+
     layer: str
     is_input: bool = False
 
@@ -96,7 +98,7 @@ def layer_outputs(
 
 @torch.no_grad()
 def read(agent: nn.Module, frames: Frames | Tensor, taps: Sequence[Tap]) -> list[Tensor]:
-    """A cache-sized part of the frames at a time. Other hooks on the layers come first."""
+    """The tensor at each tap, computed in small batches. The layers' other hooks run first."""
     batch, device, wanted = as_batch(frames), device_of(agent), set(taps)
     found: dict[Tap, Tensor] = {}
     seen: set[Tap] = set()

@@ -15,9 +15,9 @@ from bconv.spectra.patches import check_finite
 from bconv.stats import Estimate, score_interval
 from bconv.storage import FileFormat, FilePath
 from bconv.study.examples import Examples
-from bconv.study.layers import layer_names, logits_layer, sample_frames, watch
+from bconv.study.layers import layer_names, logits_layer, sample_frames, trace_calls
 from bconv.study.passes import activations, layer_outputs
-from bconv.study.scales import centred, output_scales, spread
+from bconv.study.scales import centred, expand_scales, output_scales
 from bconv.study.untrained import untrained
 
 FORMAT = FileFormat("bconv-probe", version=1, noun="probe")
@@ -82,7 +82,7 @@ class Probe:
 
 @dataclass(frozen=True)
 class ProbeScore:
-    """F1 on the test groups; with more than two classes, its mean over them."""
+    """One probe's F1 on the test groups; with more than two classes, its mean over them."""
 
     concept: str
     layer: str
@@ -93,6 +93,8 @@ class ProbeScore:
 
 @dataclass(frozen=True)
 class ProbeScores(Record):
+    """The scores from `probe_layers`."""
+
     FORMAT = "bconv-probe-scores"
     NOUN = "probes' scores"
 
@@ -124,7 +126,7 @@ def fit_probe(
     """
     (name, labels), fit = examples.label(concept), examples.rows["fit"]
     outputs = activations(agent, examples.frames[fit], layer)[layer]
-    logits = logits_layer(watch(agent, sample_frames(agent, examples.frames)))
+    logits = logits_layer(trace_calls(agent, sample_frames(agent, examples.frames)))
     return _Regression(agent, layer, outputs, layer == logits).fit(name, labels[fit])
 
 
@@ -155,7 +157,7 @@ def probe_layers(
     names = layer_names(agent, examples.frames) if layers is None else layers
     (fit, _, test), random = examples.rows.values(), np.random.default_rng(examples.seed)
     frames = examples.frames[np.concatenate([fit, test])]
-    logits = logits_layer(watch(agent, sample_frames(agent, frames)))
+    logits = logits_layer(trace_calls(agent, sample_frames(agent, frames)))
 
     def fitted(shuffled: bool) -> Iterator[tuple[Probe, list[Estimate]]]:
         for layer, outputs in layer_outputs(agent, frames, names):
@@ -203,7 +205,7 @@ class _Regression:
         self.layer, self.shape = layer, outputs.shape[1:]
         self.dtype = torch.promote_types(outputs.dtype, torch.float32)
         x = outputs.to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
-        self.units = spread(output_scales(agent, layer), x[0].numel())
+        self.units = expand_scales(output_scales(agent, layer), x[0].numel())
         x = (centred(x, 1) if is_logits else x).reshape(len(x), -1).div_(self.units)
         self.mean = x.mean(0)
         self.scale = float(x.sub_(self.mean).norm()) / len(x) ** 0.5 or 1.0

@@ -1,4 +1,4 @@
-"""The whole protocol on a Maze agent. Each step is saved, so the same call resumes."""
+"""Runs the whole study on a Maze agent. Each step is saved, so the same call resumes."""
 
 import functools
 import warnings
@@ -28,7 +28,7 @@ from bconv.study.layers import (
     layer_named,
     maze_logits,
     sample_frames,
-    watch,
+    trace_calls,
 )
 from bconv.study.maze_sets import PROBING, SELECTING, STEERING, MazeSource
 from bconv.study.pairs import PairPortrait, PairScores, portray_pair, score_pairs
@@ -37,7 +37,7 @@ from bconv.study.protocol_record import ProtocolRecord
 from bconv.study.readout import Readout
 from bconv.study.steering import Steering, measure_steering
 from bconv.study.study_plan import PROTOCOL, TARGETS, StudyPlan
-from bconv.study.targets import Outline
+from bconv.study.targets import TargetSpec
 from bconv.study.untrained import untrained
 
 # Steering needs a fork, which about one full-size maze in ten lacks.
@@ -74,6 +74,8 @@ class Subject(ProtocolRecord):
 
 @dataclass(frozen=True)
 class Probing(Record):
+    """The scores of a study's probes, and of their pairs of eigenfilters."""
+
     FORMAT = "bconv-probing"
     NOUN = "probes' and pairs' scores"
 
@@ -187,8 +189,11 @@ def cheese_probe(agent: nn.Module, source: MazeSource, plan: StudyPlan) -> Probe
     return fit_probe(agent, plan.layer, concepts.cheese_examples(mazes, plan.cell, seed=plan.seed))
 
 
-def _set_aside(out: Path, archive: Path) -> None:
-    """subject.json is only copied, so that after an interruption the next call moves the rest."""
+def _archive_steps(out: Path, archive: Path) -> None:
+    """Moves the steps of an earlier protocol to `archive`.
+
+    subject.json is only copied, so that after an interruption the next call moves the rest.
+    """
     steps = [file for pattern in _STEP_FILES for file in out.glob(pattern)]
     if taken := [file.name for file in steps if (archive / file.name).exists()]:
         raise FileExistsError(f"{archive} already holds {taken[0]}; choose a new folder")
@@ -204,6 +209,8 @@ def _set_aside(out: Path, archive: Path) -> None:
 
 
 class _Steps:
+    """A study's folder, and a method that computes each of its steps."""
+
     def __init__(self, checkpoint: Checkpoint, plan: StudyPlan, out: Path, progress: bool) -> None:
         agent = self.agent = checkpoint.agent
         self.plan, self.out, self.progress = plan, out, progress
@@ -214,7 +221,7 @@ class _Steps:
             raise ValueError(f"layer must be one of {', '.join(layers)}; got {plan.layer}")
         concepts.cheese_examples(self.source.full_size(40, PROBING), plan.cell)
         # Before the fingerprint, too: whatever the agent keeps of its last input is then the same.
-        outputs = watch(agent, sample := sample_frames(agent))[-1].output
+        outputs = trace_calls(agent, sample := sample_frames(agent))[-1].output
         if layers:
             maze_logits(outputs)
             check_called_once(agent, [plan.layer], sample)
@@ -234,7 +241,7 @@ class _Steps:
                 f"{out} holds a study of another agent, or with other settings; choose a new folder"
             )
         if begun.protocol != PROTOCOL:
-            _set_aside(out, out / f"protocol-{begun.protocol}")
+            _archive_steps(out, out / f"protocol-{begun.protocol}")
         out.mkdir(parents=True, exist_ok=True)
         self.subject.save(file)
 
@@ -299,7 +306,7 @@ class _Steps:
         return ablate(
             self.agent,
             target,
-            Outline.of(self.agent, target, self.plan.layer).usual_counts(),
+            TargetSpec.of(self.agent, target, self.plan.layer).usual_counts(),
             self.source.behaviour(levels, held_out, self.progress),
             maze_set=f"unseen {held_out}",
             remove=target == "probe",

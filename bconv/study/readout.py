@@ -1,4 +1,4 @@
-"""How an agent's logits follow from its policy's last bilinear dense layer."""
+"""Finds the linear map from an agent's last bilinear dense layer to its logits."""
 
 from dataclasses import dataclass
 
@@ -14,8 +14,8 @@ from bconv.study.layers import (
     logits_layer,
     logits_of,
     sample_frames,
-    standing_aside,
-    watch,
+    trace_calls,
+    without_interventions,
 )
 from bconv.study.scales import centred
 from bconv.train.device import device_of
@@ -33,7 +33,7 @@ class Readout:
     def of(agent: nn.Module, frames: Frames | Tensor | None = None) -> "Readout":
         """Raises a ValueError if there is no such layer, or the logits are not linear in it."""
         sample = sample_frames(agent, frames)
-        calls = watch(agent, sample)
+        calls = trace_calls(agent, sample)
         names = [c.name for c in calls if isinstance(agent.get_submodule(c.name), FCBilinear)]
         if not (dense := last_for_policy(agent, names, sample)):
             raise ValueError(
@@ -64,7 +64,7 @@ def _slopes(agent: nn.Module, dense: nn.Module, frames: Tensor) -> Tensor:
         torch.inference_mode(False),
         torch.enable_grad(),
         evaluating(agent),
-        standing_aside(),
+        without_interventions(),
         dense.register_forward_hook(replace, prepend=True),  # so that the agent's own hooks count
     ):
         totals = logits_of(agent(frames.to(device_of(agent), copy=True))).sum(0)

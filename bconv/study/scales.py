@@ -34,12 +34,12 @@ def output_scales(agent: nn.Module, name: str) -> Tensor:
     if isinstance(dense, FCBilinear):
         bare = copy.copy(dense)
         bare.gate = None
-        u, v = (_lengths(_plain(rows) * _row_scales(scales, bare)) for rows in branch_rows(bare))
+        u, v = (_lengths(_float64(rows) * _row_scales(scales, bare)) for rows in branch_rows(bare))
         # Behind any other gate, scaling u would change the policy.
         return u * v if dense.gate in (None, "relu") else v
     if isinstance(dense, nn.Linear):
-        weights = _plain(dense.weight)
-        return _lengths(weights * spread(scales, weights.shape[1]))
+        weights = _float64(dense.weight)
+        return _lengths(weights * expand_scales(scales, weights.shape[1]))
     return torch.ones(1, dtype=torch.float64)
 
 
@@ -49,7 +49,7 @@ def input_scales(agent: nn.Module, name: str) -> Tensor:
 
 
 def form_rank(layer: Layer) -> int:
-    """The most eigenfilters that it has along one direction."""
+    """The most eigenfilters that the layer has along one direction."""
     return min(2 * len(layer.weight_u), Patches.of(layer).size)
 
 
@@ -62,7 +62,7 @@ def scaled_spectrum(
     The filters apply to the agent's own activations, and the directions to the layer's own output.
     """
     layer, scales = bilinear_named(agent, name), input_scales(agent, name)
-    spectrum = decompose(_reading(layer, scales), directions, top=top)
+    spectrum = decompose(_with_input_scales(layer, scales), directions, top=top)
     values, vectors = spectrum.unrounded()
     vectors = vectors / scales.to(vectors)
     precise = spectrum.precise and (values, vectors)
@@ -73,12 +73,12 @@ def scaled_spectrum(
 def truncated_channels(agent: nn.Module, name: str, mask: Tensor) -> Layer:
     """The layer with only the masked filters of `scaled_spectrum(agent, name)`."""
     layer, scales = bilinear_named(agent, name), input_scales(agent, name)
-    truncated = cast(Layer, keep_filters(_reading(layer, scales), mask))
-    return _reading(truncated, 1 / scales).to(layer.weight_u.dtype)
+    truncated = cast(Layer, keep_filters(_with_input_scales(layer, scales), mask))
+    return _with_input_scales(truncated, 1 / scales).to(layer.weight_u.dtype)
 
 
 def centred(values: Tensor, axis: int) -> Tensor:
-    """Less their mean over the actions, which softmax ignores."""
+    """The values less their mean over the actions, which softmax ignores."""
     exact = values.to("cpu", torch.float64)
     return (exact - exact.mean(axis, keepdim=True)).to(values)
 
@@ -87,7 +87,7 @@ def random_rotation(size: int, generator: torch.Generator) -> Tensor:
     return nn.init.orthogonal_(torch.empty(size, size), generator=generator)
 
 
-def spread(scales: Tensor, count: int) -> Tensor:
+def expand_scales(scales: Tensor, count: int) -> Tensor:
     """The channels' units for each of `count` values. A layer that changes the width has none."""
     if count % len(scales):
         return scales.new_ones(count)
@@ -99,18 +99,18 @@ def _has_stem(agent: nn.Module) -> bool:
 
 
 def _stream_scales(agent: Any, name: str) -> Tensor:
-    """Of the channels that a stage's layer gives, or that the dense layer reads."""
+    """The units of the channels that a stage's layer gives, or that the dense layer reads."""
     ones = torch.ones(1, dtype=torch.float64)
     if not _has_stem(agent):
         return ones
-    scales = _lengths(_plain(agent.conv.weight).flatten(1))
+    scales = _lengths(_float64(agent.conv.weight).flatten(1))
     if name == "conv":
         return scales
     for number, stage in agent.conv_seqs.named_children():
         for part, layer in stage.named_children():
             if part == "project":
-                weights = _plain(layer.weight).flatten(1)
-                scales = _lengths(weights * spread(scales, weights.shape[1]))
+                weights = _float64(layer.weight).flatten(1)
+                scales = _lengths(weights * expand_scales(scales, weights.shape[1]))
             if name == f"conv_seqs.{number}.{part}":
                 return scales
         if name == f"conv_seqs.{number}":
@@ -119,19 +119,19 @@ def _stream_scales(agent: Any, name: str) -> Tensor:
 
 
 def _row_scales(scales: Tensor, layer: Layer) -> Tensor:
-    """For each entry of a patch. The constant that biases read has unit 1."""
+    """The unit of each entry of a patch. The constant that biases read has unit 1."""
     patches = Patches.of(layer)
-    entries = spread(scales, patches.size - patches.biased)
+    entries = expand_scales(scales, patches.size - patches.biased)
     return F.pad(entries, (0, int(patches.biased)), value=1)
 
 
-def _reading(layer: Layer, scales: Tensor) -> Layer:
+def _with_input_scales(layer: Layer, scales: Tensor) -> Layer:
     """A copy that takes its input in units of `scales`."""
     u, v = (rows * scales.to(rows) for rows in branch_rows(layer))
     return Patches.of(layer).layer(u, v, groups_of(layer), has_residual(layer))
 
 
-def _plain(weights: Tensor) -> Tensor:
+def _float64(weights: Tensor) -> Tensor:
     return weights.detach().to("cpu", torch.float64)
 
 

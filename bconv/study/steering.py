@@ -26,9 +26,9 @@ from bconv.study.forks import with_goals
 from bconv.study.interventions import intervene, record
 from bconv.study.layers import check_called_once, evaluating, mix_channels
 from bconv.study.passes import Tap, layer_input, read
+from bconv.study.prefix_cache import ActivationCache, PrefixCache
 from bconv.study.protocol_record import ProtocolRecord
 from bconv.study.scales import random_rotation
-from bconv.study.shortcut import Glimpses, Shortcut
 from bconv.study.study_plan import PROTOCOL
 from bconv.train.trainer import derived_seed
 
@@ -51,6 +51,8 @@ class SteeringRow:
 
 @dataclass(frozen=True)
 class Steering(ProtocolRecord):
+    """The result of `measure_steering`."""
+
     FORMAT = "bconv-steering"
     NOUN = "steering results"
 
@@ -167,8 +169,8 @@ def measure_steering(
         >>> [row.filters for row in study.measure_steering(agent, filters, mazes, selection).rows]
         [2, 16]
     """
-    chooser = Policy(None, seed, greedy)
-    trial, test = (_Errands(agent, filters, each, chooser) for each in (selection, mazes))
+    sampler = Policy(None, seed, greedy)
+    trial, test = (_GoalMazes(agent, filters, each, sampler) for each in (selection, mazes))
     counts = [count for count in FILTER_COUNTS if count <= filters.importance.numel()]
     tried = trial.reach([_Edit(count, gain) for count in counts for gain in GAINS])
 
@@ -209,14 +211,14 @@ class _Edit:
     random: bool = False
 
 
-class _Errands:
-    """Mazes that each have a goal."""
+class _GoalMazes:
+    """Mazes that each have a goal, and the means to play them under several conditions."""
 
     def __init__(
-        self, agent: nn.Module, filters: ProbeFilters, mazes: Sequence[Maze], chooser: Policy
+        self, agent: nn.Module, filters: ProbeFilters, mazes: Sequence[Maze], sampler: Policy
     ):
-        self.agent, self.filters, self.chooser = agent, filters, chooser
-        pairs = with_goals(mazes, chooser.seed)
+        self.agent, self.filters, self.sampler = agent, filters, sampler
+        pairs = with_goals(mazes, sampler.seed)
         self.mazes, self.goals = [maze for maze, _ in pairs], [goal for _, goal in pairs]
         self.paths: dict[object, list[list[Cell]]] = {}
 
@@ -226,9 +228,9 @@ class _Errands:
         self.paths = {condition: [] for condition in conditions}
         for start in range(0, len(self.mazes), _MAZES_AT_ONCE):
             block = slice(start, start + _MAZES_AT_ONCE)
-            scenes = self._scenes(block, conditions)
+            steered = self._steered(block, conditions)
             for condition, played in episodes.items():
-                logits: Logits = functools.partial(scenes.logits, condition, self._rotation(start))
+                logits: Logits = functools.partial(steered.logits, condition, self._rotation(start))
                 new, paths = self._walk(logits, block)
                 played += new
                 self.paths[condition] += paths
@@ -248,7 +250,7 @@ class _Errands:
             return logits(asked)
 
         with evaluating(self.agent):  # once, which spares each step the switch
-            episodes = walk(noted, mazes, self.chooser, block.start, goals, STEP_LIMIT)
+            episodes = walk(noted, mazes, self.sampler, block.start, goals, STEP_LIMIT)
         for path, episode, maze, goal in zip(paths, episodes, mazes, goals, strict=True):
             if episode.solved:
                 path.append(goal)
@@ -258,26 +260,26 @@ class _Errands:
 
     def fields(self, number: int, conditions: dict) -> tuple[list, int, Cell, list[Cell], dict]:
         maze, goal, rotation = self.mazes[number], self.goals[number], self._rotation(number)
-        scenes = self._scenes(slice(number, number + 1), [*conditions.values()])
+        steered = self._steered(slice(number, number + 1), [*conditions.values()])
         cells = [cell for cell in maze.open_cells() if cell not in (goal, maze.cheese)]
         asked, fields = [Position(0, cell, False) for cell in cells], {}
         for name, condition in conditions.items():
-            chances = scenes.logits(condition, rotation, asked).softmax(1).nan_to_num()
+            chances = steered.logits(condition, rotation, asked).softmax(1).nan_to_num()
             fields[name] = [tuple(move) for move in (chances.cpu().numpy() @ MOVES).tolist()]
         frame = render([maze.edit(faces_right=False)])[0]
         return frame.tolist(), len(maze.walls), goal, cells, fields
 
-    def _scenes(self, block: slice, conditions: Sequence) -> "_Scenes":
+    def _steered(self, block: slice, conditions: Sequence) -> "_SteeredAgent":
         counts = {condition.count for condition in conditions if isinstance(condition, _Edit)}
-        return _Scenes(self.agent, self.filters, self.mazes[block], self.goals[block], counts)
+        return _SteeredAgent(self.agent, self.filters, self.mazes[block], self.goals[block], counts)
 
     def _rotation(self, start: int) -> Tensor:
-        seed = derived_seed(self.chooser.seed, start - start % MAZES_PER_BLOCK)
+        seed = derived_seed(self.sampler.seed, start - start % MAZES_PER_BLOCK)
         return random_rotation(len(self.filters.scales), torch.Generator().manual_seed(seed))
 
 
-class _Scenes:
-    """What `steer` would give, with everything up to the edit computed once for all conditions."""
+class _SteeredAgent:
+    """Gives the logits that `steer` would, with all before the edit shared by the conditions."""
 
     def __init__(
         self,
@@ -290,7 +292,7 @@ class _Scenes:
         self.agent, self.layer = agent, filters.layer
         sample = torch.from_numpy(render(mazes[:3]))
         check_called_once(agent, [filters.layer], sample)
-        self.shortcut = Shortcut(agent, sample, [filters.layer], through=True)
+        self.prefix = PrefixCache(agent, sample, [filters.layer], through=True)
         numbers = {count: _numbers(filters, count) for count in counts}
         self.chosen = {count: filters.chosen(each) for count, each in numbers.items()}
         union = torch.cat([*numbers.values()]).unique()
@@ -298,10 +300,10 @@ class _Scenes:
         self.spectrum, self.scales = filters.chosen(union), filters.scales
         moved = [maze.edit(cheese=goal) for maze, goal in zip(mazes, goals, strict=True)]
         # A bound method would form a cycle, and keep the activations until garbage is collected.
-        see = functools.partial(_see, agent, filters.layer, self.spectrum)
-        self.real = Glimpses(mazes, functools.partial(see, self.shortcut.taps))
-        self.wished = Glimpses(moved, functools.partial(see, []))
-        self.moved_cheese = Views(moved, self.shortcut.logits)
+        see = functools.partial(_read_frames, agent, filters.layer, self.spectrum)
+        self.real = ActivationCache(mazes, functools.partial(see, self.prefix.taps))
+        self.at_goal = ActivationCache(moved, functools.partial(see, []))
+        self.moved_cheese = Views(moved, self.prefix.logits)
 
     @torch.no_grad()
     def logits(self, condition: object, rotation: Tensor, asked: Sequence[Position]) -> Tensor:
@@ -311,16 +313,16 @@ class _Scenes:
         edit: AbstractContextManager[None] = nullcontext()
         if isinstance(condition, _Edit):
             rows, chosen = self.rows[condition.count], self.chosen[condition.count]
-            change = condition.gain * (self.wished(asked)[1] - present)[:, rows]
+            change = condition.gain * (self.at_goal(asked)[1] - present)[:, rows]
             turn = rotation if condition.random else None
             edit = intervene(
                 self.agent, self.layer, lambda y: _edited(y, change, chosen, self.scales, turn)
             )
-        with self.shortcut.resumed(*kept), edit:
-            return self.shortcut.logits(frames)
+        with self.prefix.resumed(*kept), edit:
+            return self.prefix.logits(frames)
 
 
-def _see(
+def _read_frames(
     agent: nn.Module, layer: str, spectrum: Spectrum, taps: list[Tap], frames: Tensor
 ) -> list[Tensor]:
     """The filters' contributions, and then what the taps read."""

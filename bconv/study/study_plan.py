@@ -1,4 +1,4 @@
-"""What a study measures, and on how many mazes. Loads no torch."""
+"""The settings of a study. This module does not import torch, so that `--help` is quick."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What an ablation acts on: which eigenfilters, in what order, and how they are taken out."""
+"""Chooses the eigenfilters that an ablation keeps or removes, and makes the edit."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -30,11 +30,11 @@ from bconv.study.passes import layer_input
 from bconv.study.probes import Probe
 from bconv.study.readout import Readout
 from bconv.study.scales import (
+    expand_scales,
     form_rank,
     output_scales,
     random_rotation,
     scaled_spectrum,
-    spread,
     truncated_channels,
 )
 from bconv.study.study_plan import COUNTED, COUNTS, LAYER_COMPONENTS, LAYER_FILTERS, TARGETS
@@ -46,7 +46,10 @@ _Edit = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """k counts filters in each row of `places`, which holds each filter's place in the order."""
+    """The ranked eigenfilters that an ablation acts on.
+
+    `places` holds each filter's rank within its row, and k counts filters in each row.
+    """
 
     agent: nn.Module
     spectra: Mapping[str, Spectrum]
@@ -148,7 +151,7 @@ class Target:
                 return basis @ random_rotation(len(steps) - 1, generator).to(basis) @ basis.T
             return steps
         channels = len(bilinear_named(self.agent, name).weight_u)
-        scales = spread(output_scales(self.agent, name), channels).to(steps)
+        scales = expand_scales(output_scales(self.agent, name), channels).to(steps)
         steps = steps / scales if spectrum.directions is None else spectrum.directions * scales
         if generator:
             steps = steps @ random_rotation(steps.shape[1], generator).to(steps)
@@ -185,8 +188,8 @@ class Target:
 
 
 @dataclass(frozen=True, eq=False)
-class Outline:
-    """What is known of a target before anything is decomposed."""
+class TargetSpec:
+    """A target's kind, layers and largest k, known before anything is decomposed."""
 
     kind: str  # a key of COUNTED
     layers: list[str]
@@ -199,16 +202,16 @@ class Outline:
         target: str,
         probe_layer: str | None = None,
         frames: Frames | Tensor | None = None,
-    ) -> "Outline":
+    ) -> "TargetSpec":
         if target == "actions":
             readout = Readout.of(agent, frames)
-            return Outline(target, [readout.dense], _rank(agent, readout.dense), readout)
+            return TargetSpec(target, [readout.dense], _rank(agent, readout.dense), readout)
         shapes = output_shapes(agent, frames)
         if target == "probe":
             if probe_layer is None:
                 raise ValueError("the target 'probe' needs a probe, such as fit_probe's")
             rank, shape = _rank(agent, probe_layer), _shape(shapes, probe_layer)
-            return Outline(target, [probe_layer], min(shape[0], shape[1:].numel()) * rank)
+            return TargetSpec(target, [probe_layer], min(shape[0], shape[1:].numel()) * rank)
         if target in TARGETS:
             called = [n for n in shapes if isinstance(agent.get_submodule(n), BConv2D)]
             layers = [name for name in called if name in bilinear_convolutions(agent)]
@@ -222,7 +225,7 @@ class Outline:
                 layers = [
                     last_for_policy(agent, layers, sample_frames(agent, frames)) or layers[-1]
                 ]
-            return Outline(target, layers, min(2, *(_rank(agent, name) for name in layers)))
+            return TargetSpec(target, layers, min(2, *(_rank(agent, name) for name in layers)))
         if target not in dict(agent.named_modules()) or not target:
             raise ValueError(
                 f"unknown target {target!r}; choose one of {', '.join(TARGETS)}, or a layer: "
@@ -231,8 +234,8 @@ class Outline:
         if len(shape := _shape(shapes, target)) == 0:
             raise ValueError(f"{target} gives one number for each frame, and so has no channels")
         if target in bilinear_names(agent, BConv2D, FCBilinear):
-            return Outline(LAYER_FILTERS, [target], min(2, _rank(agent, target)))
-        return Outline(LAYER_COMPONENTS, [target], (1, *shape)[channel_axis(len(shape) + 1)])
+            return TargetSpec(LAYER_FILTERS, [target], min(2, _rank(agent, target)))
+        return TargetSpec(LAYER_COMPONENTS, [target], (1, *shape)[channel_axis(len(shape) + 1)])
 
     def checked(self, counts: Iterable[int]) -> list[int]:
         """The distinct counts, in rising order."""
@@ -252,7 +255,7 @@ class Outline:
         return remove or self.kind == LAYER_COMPONENTS
 
     @torch.no_grad()
-    def made(
+    def build(
         self, agent: nn.Module, probe: Probe | None = None, frames: Frames | Tensor | None = None
     ) -> Target | Components:
         if self.kind == LAYER_COMPONENTS:
@@ -325,19 +328,19 @@ def ablated(
         True
     """
     frames = frames if frames is None or len(frames) else None
-    outline = Outline.of(agent, target, probe.layer if probe else None, frames)
-    outline.checked([k])
-    if frames is None and outline.needs_frames(remove):
+    spec = TargetSpec.of(agent, target, probe.layer if probe else None, frames)
+    spec.checked([k])
+    if frames is None and spec.needs_frames(remove):
         raise ValueError(
             "this ablation replaces what it drops by its mean, and got no frames to take it over; "
             "pass frames=, a few hundred from the agent's game, such as played_frames gives"
         )
-    made = outline.made(agent, probe, frames)
-    masks = made.masks(k)
+    chosen = spec.build(agent, probe, frames)
+    masks = chosen.masks(k)
     if remove:
         assert frames is not None
-        edit = made.removing(masks, made.means(masks, frames))
+        edit = chosen.removing(masks, chosen.means(masks, frames))
     else:
-        edit = made.keeping(masks)
+        edit = chosen.keeping(masks)
     with edit:
         yield

@@ -1,4 +1,4 @@
-"""The control that training has not touched."""
+"""Gives an agent fresh weights for a while, as the control for what training adds."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from bconv import FCBilinear
 from bconv.algebra import AlgebraPlan, Mlp, from_logits, from_weights, make_task, train_seeds
-from bconv.algebra.training import Data, seeded_model
+from bconv.algebra.training import SeedData, seeded_model
 from tests.oracle import assert_close
 
 
@@ -35,7 +35,7 @@ def test_batched_seeds_equal_a_plain_loop(kind):
     task, plan = make_task("add", 11), AlgebraPlan(seeds=2, steps=12, batch=25, weight_decay=0.5)
     a, b = task.pairs()
     for trained in train_seeds(task, kind, plan):
-        model, data = seeded_model(task, kind, plan, trained.seed), Data(task, trained.seed)
+        model, data = seeded_model(task, kind, plan, trained.seed), SeedData(task, trained.seed)
         assert not set(data.training.tolist()) & set(data.validation.tolist())
         optimiser = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.5)
         for rows in torch.cat([data.epoch(25) for _ in range(3)]):

@@ -16,7 +16,7 @@ from bconv.stats import Estimate
 from bconv.study import MazeSource, circuit, find_circuit
 from bconv.study.candidates import find_candidates
 from bconv.study.circuit import Circuit
-from bconv.study.concepts import DIRECTIONS, best_move
+from bconv.study.concepts import MOVE_ACTIONS, best_move
 from bconv.study.forks import Forks
 from bconv.study.scales import scaled_spectrum
 from tests.study.equivalents import FREEDOMS, channels, equivalent, numbers
@@ -69,7 +69,7 @@ def test_at_a_fork_only_the_cheese_and_the_best_move_differ():
     forks = Forks.of(MAZES, 0, CPU)
     for maze, decoy, weights in zip(forks.mazes, forks.decoys, forks.weights, strict=True):
         assert decoy == maze.edit(cheese=decoy.cheese)
-        assert weights[DIRECTIONS[best_move(maze)]] > 0 > weights[DIRECTIONS[best_move(decoy)]]
+        assert weights[MOVE_ACTIONS[best_move(maze)]] > 0 > weights[MOVE_ACTIONS[best_move(decoy)]]
         assert (float(weights.sum()), float(weights.abs().sum())) == pytest.approx((0, 2))
 
 

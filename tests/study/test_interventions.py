@@ -15,7 +15,7 @@ from bconv.study import (
 )
 from bconv.study.scales import output_scales
 from bconv.study.study_plan import TARGETS
-from bconv.study.targets import Outline
+from bconv.study.targets import TargetSpec
 
 BLOCK = "conv_seqs.1.res_block0"
 
@@ -123,7 +123,7 @@ def test_a_probes_score_keeps_the_kept_filters_share(agent, frames, layer):
 @torch.no_grad()
 def test_removal_keeps_the_mean_and_its_control_is_as_large(agent, frames, target):
     agent.double()
-    made = Outline.of(agent, target, BLOCK).made(agent, random_probe(agent, frames))
+    made = TargetSpec.of(agent, target, BLOCK).build(agent, random_probe(agent, frames))
     masks = made.masks(1)
     layer = "logits_fc" if target == "actions" else next(iter(masks))
     means, units = made.means(masks, frames), output_scales(agent, layer)

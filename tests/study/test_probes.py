@@ -24,7 +24,7 @@ from bconv.study import (
 from bconv.study.concepts import best_move
 from bconv.study.pairs import _auc
 from bconv.study.probes import INVERSE_PENALTY, f1_interval
-from bconv.study.targets import Outline
+from bconv.study.targets import TargetSpec
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_the_parts_add_up_to_the_probes_score(agent, cheese, layer, tmp_path):
     assert ((parts.total() - scores).abs() < 1e-5 * size).all()
     assert (parts.filters.sum((1, 2)).abs() > 1e-3 * size).all()
     assert parts.skip.any() == (layer != "hidden_fc")
-    assert filters.importance.numel() == Outline.of(agent, "probe", layer).rank
+    assert filters.importance.numel() == TargetSpec.of(agent, "probe", layer).rank
 
 
 def test_any_label_in_any_game(agent):

@@ -4,7 +4,7 @@ import torch
 from bconv.envs.maze_engine import render
 from bconv.evaluate.walks import Position
 from bconv.study import Probe, activations, probe_filters, steer
-from bconv.study.steering import _Edit, _Scenes
+from bconv.study.steering import _Edit, _SteeredAgent
 from tests.study.planted import arenas
 
 
@@ -18,7 +18,7 @@ def test_the_measurement_plays_what_steer_gives(agent, frames, layer, edit):
     goals = [next(c for c in m.open_cells() if c not in (m.mouse, m.cheese)) for m in mazes]
     rotation = torch.randn(weights.shape[1], weights.shape[1])
     asked = [Position(n, maze.mouse, False) for n, maze in enumerate(mazes)]
-    actual = _Scenes(agent, filters, mazes, goals, {2, 5}).logits(edit, rotation, asked)
+    actual = _SteeredAgent(agent, filters, mazes, goals, {2, 5}).logits(edit, rotation, asked)
 
     real = torch.from_numpy(render(mazes))
     like = render([maze.edit(cheese=goal) for maze, goal in zip(mazes, goals, strict=True)])

@@ -20,7 +20,7 @@ from bconv.report.page import Picture
 from bconv.report.study_page import write_study_page
 from bconv.study.ablation import Outcome, fingerprint
 from bconv.study.curves import Curves
-from bconv.study.shortcut import Shortcut
+from bconv.study.prefix_cache import PrefixCache
 from bconv.study.study_plan import SHIPPED_CURVES
 from bconv.study.untrained import untrained
 from tests.nn.user_models import PaperBimpala
@@ -211,12 +211,13 @@ def test_components_are_ordered_and_do_not_depend_on_a_channels_scale():
         (lambda: PaperBimpala(3, 4, 8), "hidden_fc2", set()),
     ],
 )
-def test_the_shortcut_skips_only_what_nothing_later_reads(
+def test_the_prefix_cache_skips_only_what_nothing_later_reads(
     make, layer, computed, frames, monkeypatch
 ):
     agent, calls = make(), Counter()
-    shortcut, names = Shortcut(agent, frames[:3], [layer]), {m: n for n, m in agent.named_modules()}
-    expected, kept = shortcut.logits(frames), study.passes.read(agent, frames, shortcut.taps)
+    cache = PrefixCache(agent, frames[:3], [layer])
+    names = {m: n for n, m in agent.named_modules()}
+    expected, kept = cache.logits(frames), study.passes.read(agent, frames, cache.taps)
     for kind in (BConv2D, FCBilinear):
 
         def counted(self, x, forward=kind.forward):
@@ -224,8 +225,8 @@ def test_the_shortcut_skips_only_what_nothing_later_reads(
             return forward(self, x)
 
         monkeypatch.setattr(kind, "forward", counted)
-    with shortcut.resumed(*kept):
-        torch.testing.assert_close(shortcut.logits(frames), expected)
+    with cache.resumed(*kept):
+        torch.testing.assert_close(cache.logits(frames), expected)
     assert set(calls) == computed
 
 

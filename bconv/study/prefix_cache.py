@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from bconv.envs.maze import Maze
 from bconv.evaluate.walks import Position, Views
 from bconv.study.interventions import replaced_forward
-from bconv.study.layers import Call, evaluating, maze_logits, watch
+from bconv.study.layers import LayerCall, evaluating, maze_logits, trace_calls
 from bconv.study.passes import Tap, empty_rows, read
 from bconv.train.device import device_of
 
 _MOST_TRIALS = 8
 
 
-class Shortcut:
+class PrefixCache:
     """Skips what the agent computes before any of `layers` begins, or with `through` ends.
 
     It is checked on `frames`, and keeps at most `most_values` for each frame.
@@ -40,7 +40,7 @@ class Shortcut:
         self.agent, self.device = agent, device_of(agent)
         self.taps: list[Tap] = []  # what `resumed` needs: the cut's output, if there is a cut
         self._skipped: list[tuple[nn.Module, Tensor]] = []
-        calls = watch(agent, frames)
+        calls = trace_calls(agent, frames)
         counts = Counter(call.name for call in calls)
         limit = min((c.end if through else c.begin for c in calls if c.name in layers), default=0)
         plain = [c for c in calls if c.end <= limit and counts[c.name] == 1 and _is_rows(c, frames)]
@@ -72,7 +72,7 @@ class Shortcut:
                 stack.enter_context(self._cut.register_forward_hook(_constant(output)))
             yield
 
-    def _cut_at(self, cut: Call, before: Sequence[Call]) -> None:
+    def _cut_at(self, cut: LayerCall, before: Sequence[LayerCall]) -> None:
         self.taps, self._cut = [Tap(cut.name)], self.agent.get_submodule(cut.name)
         outermost = [a for a in before if not any(b.begin < a.begin < b.end for b in before)]
         self._skipped = [
@@ -80,7 +80,7 @@ class Shortcut:
         ]
 
 
-class Glimpses:
+class ActivationCache:
     """Each position's frame, and the tensors that `see` makes of it, both computed once."""
 
     def __init__(self, mazes: Sequence[Maze], see: Callable[[Tensor], Sequence[Tensor]]) -> None:
@@ -97,7 +97,7 @@ class Glimpses:
         return [frames, *(torch.cat(p, out=empty_rows(p[0], len(positions))) for p in parts)]
 
 
-def _is_rows(call: Call, frames: Tensor) -> bool:
+def _is_rows(call: LayerCall, frames: Tensor) -> bool:
     output = call.output
     return (
         isinstance(output, Tensor)
