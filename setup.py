@@ -1,4 +1,4 @@
-"""Builds bconv._cpu with ninja. Needs no torch, so one build serves every torch version."""
+"""Builds bconv._cpu with ninja. It needs no torch, so one build serves every torch version."""
 
 import os
 import re
@@ -26,7 +26,10 @@ To install without them, and run at plain PyTorch's speed on the CPU, set BCONV_
 
 
 def compiler_macros() -> set[str]:
-    """They name the compiler and its target. Empty if it is missing, too old or lacks headers."""
+    """The predefined macros, which tell the compiler and its target.
+
+    There are none if the compiler is missing, is too old or lacks Python's headers.
+    """
     probe = subprocess.run(
         f"{COMPILER} {COMMON_FLAGS} {PYTHON_HEADERS} -dM -E -x c++ -",
         input="#include <Python.h>\n#include <dlfcn.h>\n#include <concepts>\n",
@@ -45,6 +48,7 @@ MACROS = set() if os.environ.get("BCONV_SKIP_CPU_KERNELS") else compiler_macros(
 
 
 def instruction_sets() -> dict[str, str]:
+    """The flags of each instruction set for which csrc/vector is compiled."""
     # The baseline comes first: where objects share an inline function, the linker keeps the first.
     flags = {"baseline": ""}
     if "__x86_64__" in MACROS:
@@ -89,11 +93,17 @@ def write_ninja_file(folder: Path, library: str) -> None:
 
 
 class NinjaBuild(build_ext):
+    """Builds with ninja, since setuptools cannot compile a source once per instruction set."""
+
     def build_extension(self, ext: Extension) -> None:
         folder, target = Path(self.build_temp), Path(self.get_ext_fullpath(ext.name))
         folder.mkdir(parents=True, exist_ok=True)
         write_ninja_file(folder, target.name)
-        if subprocess.run(["ninja", "-C", folder], check=False).returncode:
+        # Through Python, since an environment that is not activated has no ninja on PATH.
+        command = [sys.executable, "-m", "ninja", "-C", str(folder)]
+        if jobs := os.environ.get("MAX_JOBS"):  # as for torch's own extensions
+            command += ["-j", jobs]
+        if subprocess.run(command, check=False).returncode:
             raise SystemExit(CANNOT_BUILD)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(folder / target.name, target)
