@@ -4,7 +4,7 @@ PIP := .venv/bin/python -m pip install --constraint constraints.txt
 NATIVE := $(wildcard csrc/*.* csrc/vector/*)
 CHECKS := $(addprefix check-,package wheel address old-cpu clang arm macos)
 
-.PHONY: demo test lint docs bench gpu-check check-browser $(CHECKS)
+.PHONY: demo test lint docs bench gpu-check check-browser check-install $(CHECKS)
 
 demo: .venv/built
 	.venv/bin/bconv bench --seconds 5
@@ -12,8 +12,8 @@ demo: .venv/built
 		--out runs/demo-$$(date +%Y%m%d-%H%M%S)
 	.venv/bin/bconv study maze --quick
 
-# Triton either interprets or compiles, for a whole process. Idle OpenMP threads must not spin
-# beside another worker.
+# There are two runs, since a process has Triton either interpret or compile its kernels. The wait
+# policy keeps one worker's idle OpenMP threads from spinning on the other's core.
 test: .venv/built
 	OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n 2 --ignore tests/kernels/compile
 	TRITON_INTERPRET=0 .venv/bin/pytest -q -n 2 tests/kernels/compile
@@ -41,6 +41,10 @@ gpu-check:
 
 $(CHECKS): .venv/built
 	bash scripts/$@.sh
+
+# Needs no .venv. Takes PYTHON=python3.13, and OUT=folder to keep the environment and the results.
+check-install:
+	bash scripts/$@.sh "$(PYTHON)" "$(OUT)"
 
 # Clicks on the maze widget in JupyterLab. Needs chromium on PATH.
 check-browser: .venv/built

@@ -3,8 +3,7 @@
 source "$(dirname "$0")/common.sh"
 
 need auditwheel "pip install auditwheel patchelf"
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+make_scratch
 python=$(command -v python)
 without_compiler() { (cd "$scratch" && env -u CXX PATH=/nonexistent "$@"); }
 
@@ -32,13 +31,13 @@ folder = sys.argv[1]
 assert f"/{folder}/bconv/" in bconv.__file__, bconv.__file__
 # An editable install would lend its extension to a package that has none.
 sys.meta_path[:] = [each for each in sys.meta_path if "editable" not in each.__module__]
-with warnings.catch_warnings(record=True) as said:
+with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     for channels in (16, 32):
         layer, x = bconv.BConv2D(channels, channels, 7), torch.randn(8, channels, 16, 16)
         layer(x).sum().backward()
         bconv.decompose(layer, torch.randn(2, channels))
-messages = [str(warning.message) for warning in said]
+messages = [str(warning.message) for warning in caught]
 assert ("bconv._cpu" in sys.modules) == (folder == "wheel")
 assert len(messages) == (folder == "source"), messages
 print(f"The install from the {folder} runs.", *messages)
