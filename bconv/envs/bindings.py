@@ -1,4 +1,4 @@
-"""ProcGen's C library, through either of the two packages that ship it.
+"""Calls ProcGen's C library through either Python package that ships it, with one interface.
 
 They play the same games and write the same states, so a run moves between them. Their versions of
 Qt draw a few pixels differently in six games, of which Maze is none.
@@ -8,27 +8,28 @@ import contextlib
 import ctypes
 import io
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_LARGEST_STATE = 1 << 20
+from bconv.envs.games import has_package
+
+_STATE_BUFFER_BYTES = 1 << 20
 Frames = NDArray[np.uint8]
 # The frames, the rewards, and which episodes have ended.
 Outcome = tuple[Frames, NDArray[np.float32], NDArray[np.bool_]]
 
 
-class Gym3Binding:
-    """The package `procgen`, and its rebuild `procgen-mirror`."""
+class ProcgenBinding:
+    """Drives a batch of games through the package `procgen`, or its rebuild `procgen-mirror`."""
 
     def __init__(self, count: int, frames: Frames | None, **options: Any) -> None:
         # Gym prints a notice about its own future when ProcGen imports it.
         with contextlib.redirect_stderr(io.StringIO()):
             from procgen import ProcgenGym3Env
 
-        # ProcGen takes its buffers only once, while it is made.
+        # ProcGen allocates its buffers in `__init__`, so its allocator is replaced before that.
         self._games = ProcgenGym3Env.__new__(ProcgenGym3Env)
         if frames is not None:
             self._games._numpy_aligned = lambda shape, dtype: (
@@ -38,7 +39,7 @@ class Gym3Binding:
         self._games._reuse_arrays = frames is not None
         # cffi's first look-up takes a lock, which may be held when the collector closes the games.
         _ = self._games._c_lib.libenv_close
-        self._buffer = bytearray(_LARGEST_STATE)
+        self._buffer = bytearray(_STATE_BUFFER_BYTES)
 
     def frames(self) -> Frames:
         return self._games.observe()[1]["rgb"]
@@ -57,14 +58,14 @@ class Gym3Binding:
         self._games.set_state(states)
 
 
-class GymnasiumBinding:
-    """The package `procgen-gym`."""
+class ProcgenGymBinding:
+    """Drives a batch of games through the package `procgen-gym`."""
 
     def __init__(self, count: int, frames: Frames | None, **options: Any) -> None:
         from procgen_gym import ProcgenVecEnv
 
         self._games, self._frames = ProcgenVecEnv(count, **options), frames
-        self._buffer = ctypes.create_string_buffer(_LARGEST_STATE)
+        self._buffer = ctypes.create_string_buffer(_STATE_BUFFER_BYTES)
 
     def frames(self) -> Frames:
         # Its `reset` only observes.
@@ -76,20 +77,20 @@ class GymnasiumBinding:
         return copied_into(self._frames, frames), rewards, ended
 
     def state(self, index: int) -> bytes:
-        size = self._games._clib.call_c_func("get_state", index, self._buffer, _LARGEST_STATE)
+        size = self._games._clib.call_c_func("get_state", index, self._buffer, len(self._buffer))
         return ctypes.string_at(self._buffer, size)
 
     def restore(self, states: Sequence[bytes]) -> None:
         self._games.set_state(states)
 
 
-def installed_binding() -> type[Gym3Binding | GymnasiumBinding]:
-    return Gym3Binding if find_spec("procgen") else GymnasiumBinding
+def installed_binding() -> type[ProcgenBinding | ProcgenGymBinding]:
+    return ProcgenBinding if has_package("procgen") else ProcgenGymBinding
 
 
-def copied_into(given: Frames | None, frames: Frames) -> Frames:
-    """For packages that make their own arrays. With no memory `given`, `frames` as they are."""
-    if given is None:
+def copied_into(out: Frames | None, frames: Frames) -> Frames:
+    """Copies an engine's own array into the caller's `out`, if there is one, and returns that."""
+    if out is None:
         return frames
-    np.copyto(given, frames)
-    return given
+    np.copyto(out, frames)
+    return out

@@ -1,4 +1,7 @@
-"""The names of users' environments and agents. Only a name that the user gives is imported."""
+"""Converts between a user's environment or agent and its name, `module:attribute`.
+
+Importing runs code, so only a name that the user gives is imported, and never one from a file.
+"""
 
 import importlib
 import re
@@ -9,8 +12,8 @@ def name_of(given: Any) -> str:
     """A string as it is; `module:name` for a function, a class or an instance of one."""
     if isinstance(given, str):
         return given
-    maker = getattr(given, "func", given)  # of a functools.partial
-    named = maker if hasattr(maker, "__qualname__") else type(maker)
+    factory = getattr(given, "func", given)  # of a functools.partial
+    named = factory if hasattr(factory, "__qualname__") else type(factory)
     return f"{named.__module__}:{named.__name__}"
 
 
@@ -20,7 +23,7 @@ def label_of(name: str) -> str:
 
 
 def find(argument: str, name: str) -> Any:
-    """Imports the module of `module:name`, and gives its attribute, or None if it has none such."""
+    """Imports `module:attribute`; None if the module lacks it. An error names `argument`."""
     module, _, attribute = name.partition(":")
     try:
         return getattr(importlib.import_module(module), attribute, None)

@@ -1,4 +1,4 @@
-"""Which levels of which game to play. Checked here, since ProcGen aborts on a bad option."""
+"""Names ProcGen's games and levels, and tells which game engine is installed."""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -8,22 +8,32 @@ GAMES = (
     *("fruitbot", "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
 )
 MODES = ("easy", "hard")
-# What plays the games, by preference. They give equal rewards, but draw other pixels.
+# The engines that play the games, in order of preference. They give equal rewards, but their
+# frames differ.
 ENGINES = ("procgen", "envpool")
-# Counts as the engine of a user's own environment.
+# A run on a user's own environment records this as its engine.
 GYMNASIUM = "gymnasium"
 LARGEST_SEED = 2**31 - 1
 # Far from where training usually starts, so that different agents meet the same levels.
 FIRST_TEST_SEED = 1_000_000_000
-# Side by side. ProcGen needs 125 GiB for them.
+# The largest batch of games. ProcGen needs 125 GiB for it.
 MOST_ENVS = 2**19
-# In one set of an evaluation. So many take days.
+# The largest set of episodes in an evaluation. It takes days.
 MOST_EPISODES = 10**7
 
 
+def has_package(name: str) -> bool:
+    """Whether a package is installed, without importing it.
+
+    A mere folder of that name, such as a clone beside the user's notebook, does not count.
+    """
+    spec = find_spec(name)
+    return spec is not None and (spec.has_location or spec.submodule_search_locations is None)
+
+
 def is_installed(engine: str) -> bool:
-    """`procgen-gym` is the engine "procgen" too."""
-    return bool(find_spec(engine) or (engine == "procgen" and find_spec("procgen_gym")))
+    """Whether an engine is installed. The package `procgen-gym` counts as "procgen"."""
+    return has_package(engine) or (engine == "procgen" and has_package("procgen_gym"))
 
 
 def installed_engine() -> str | None:
@@ -53,6 +63,7 @@ class Levels:
     mode: str = "easy"
 
     def __post_init__(self) -> None:
+        # ProcGen would abort the process on a bad option.
         if self.game not in GAMES:
             raise ValueError(f"unknown game {self.game!r}; choose one of {', '.join(GAMES)}")
         if self.mode not in MODES:

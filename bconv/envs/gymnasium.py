@@ -1,4 +1,4 @@
-"""Any Gymnasium environment with image observations and discrete actions, as a batch of games.
+"""Plays any Gymnasium environment with image observations and discrete actions, in batches.
 
 Each episode is reset with a seed of its own. So a game's state is that seed and the actions since,
 and playing them again restores it, with nothing pickled.
@@ -45,9 +45,9 @@ class GymnasiumEnv:
             actions, self.first_action = _actions_of(sample.action_space, self.name)
             shape = (*image.shape, 1) if len(image.shape) == 2 else image.shape
             self.spaces = Spaces(shape, actions, "uint8" if image.dtype == np.uint8 else "float32")
-            self._try_out(sample)
+            self._check_interface(sample)
 
-    def _try_out(self, sample: Any) -> None:
+    def _check_interface(self, sample: Any) -> None:
         try:
             first, _ = sample.reset(seed=TEST_SEEDS.start)
             second, reward, _, _, _ = sample.step(self.first_action)
@@ -78,7 +78,7 @@ class GymnasiumEnv:
         return made
 
     def frame(self, observation: Any) -> Frames:
-        """A copy, since an environment may draw over its last observation."""
+        """The observation's image, checked and copied, since the environment may overwrite it."""
         image = np.array(observation if self._key is None else observation[self._key])
         image = image[..., None] if image.ndim == 2 else image
         if image.shape != self.spaces.frame_shape:
@@ -106,6 +106,8 @@ class GymnasiumEnv:
 
 
 class _Game:
+    """One environment, with the seed and the actions that led to its present frame."""
+
     def __init__(self, source: GymnasiumEnv, stream: int, seeds: range) -> None:
         self.source, self.seeds, self.env = source, seeds, source.make()
         weakref.finalize(self, self.env.close)
@@ -119,8 +121,9 @@ class _Game:
     def step(self, action: int) -> tuple[float, bool, Frames | None]:
         """The reward, whether the episode ended, and its last frame if it was only truncated."""
         self.actions.append(action)
-        seen, reward, terminated, truncated, _ = self.env.step(action + self.source.first_action)
-        self.frame = last = self.source.frame(seen)
+        action += self.source.first_action
+        observation, reward, terminated, truncated, _ = self.env.step(action)
+        self.frame = last = self.source.frame(observation)
         if terminated or truncated:
             self.start(self.stream, self.episode + 1)
         cut_short = truncated and not terminated
@@ -131,7 +134,7 @@ class _Game:
         return header + self.actions.tobytes()
 
     def replay(self, state: bytes) -> bool:
-        """Whether the same seed and actions led to the same frame."""
+        """Plays a state's seed and actions again, and tells whether they led to the same frame."""
         self.start(*_HEADER.unpack_from(state)[:2])
         for action in array("i", state[_HEADER.size :]):
             self.step(action)
@@ -139,7 +142,7 @@ class _Game:
 
 
 class GymnasiumGames:
-    """`Environments`, stepped one after another in the caller's thread."""
+    """A batch of Gymnasium games, which step one after another in the caller's thread."""
 
     def __init__(self, games: Sequence[_Game]) -> None:
         self._games = games
@@ -150,8 +153,9 @@ class GymnasiumGames:
 
     def step(self, actions: NDArray[np.int64]) -> Step:
         pairs = zip(self._games, actions.tolist(), strict=True)
-        rewards, ended, lasts = zip(*(game.step(action) for game, action in pairs), strict=True)
-        self._truncated = {index: last for index, last in enumerate(lasts) if last is not None}
+        outcomes = [game.step(action) for game, action in pairs]
+        rewards, ended, last_frames = zip(*outcomes, strict=True)
+        self._truncated = {i: frame for i, frame in enumerate(last_frames) if frame is not None}
         return Step(self.first_frames(), np.array(rewards, np.float32), np.array(ended, np.bool_))
 
     def truncated(self) -> dict[int, Frames]:
@@ -163,7 +167,7 @@ class GymnasiumGames:
         return [game.state() for game in chosen]
 
     def restore(self, states: Sequence[bytes]) -> None:
-        """If it fails, every game is at the start of a new episode."""
+        """Replays the states. If that fails, every game is left at the start of a new episode."""
         if not all(game.replay(state) for game, state in zip(self._games, states, strict=True)):
             for game in self._games:
                 game.start(game.stream, game.episode + 1)
@@ -199,7 +203,7 @@ def _image_of(space: Any, name: str) -> tuple[str | None, Any]:
 
 
 def _actions_of(space: Any, name: str) -> tuple[int, int]:
-    """Their number, and the first."""
+    """The number of actions, and the first one's index."""
     from gymnasium.spaces import Discrete
 
     if not isinstance(space, Discrete):

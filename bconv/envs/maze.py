@@ -1,7 +1,4 @@
-"""A position in ProcGen's Maze game: walls, mouse and cheese.
-
-A cell is (row, column) in the whole world, from the top left corner of the frame.
-"""
+"""Defines `Maze`, a position in ProcGen's Maze game, and that game's constants."""
 
 import operator
 from collections.abc import Iterable
@@ -75,6 +72,7 @@ class Maze(Displayed):
 
     @property
     def mode(self) -> str:
+        """The mode, "easy" or "hard", which the world's side decides."""
         return next(mode for mode, side in WORLD_SIDES.items() if side == len(self.walls))
 
     @property
@@ -84,10 +82,11 @@ class Maze(Displayed):
 
     @property
     def layout(self) -> bytes:
-        """Equal for mazes with the same walls and cheese."""
+        """A key that is equal for mazes with the same walls and cheese."""
         return np.packbits(self.walls).tobytes() + bytes(self.cheese or ())
 
     def open_cells(self) -> list[Cell]:
+        """Every cell without a wall, row by row."""
         return [(row, column) for row, column in np.argwhere(~self.walls).tolist()]
 
     def edit(
@@ -116,7 +115,7 @@ class Maze(Displayed):
         )
 
     def __eq__(self, other: object) -> bool:
-        """The same position, whatever the picture."""
+        """Mazes are equal if their walls, mouse and cheese are."""
         return isinstance(other, Maze) and (self.layout, self.mouse) == (other.layout, other.mouse)
 
     def __hash__(self) -> int:

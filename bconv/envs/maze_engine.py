@@ -1,4 +1,4 @@
-"""Mazes in the real engine: generated, drawn and played by ProcGen itself."""
+"""Has ProcGen itself generate, draw and play mazes."""
 
 import operator
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from bconv.envs.state import with_next_level
 from bconv.envs.vector import GIVE_UP, Environments, Frames, make_environments
 
 # Generating a level costs more than drawing it, and a batch of mazes is drawn again and again.
-_KEPT_LEVELS = 128
+_CACHED_LEVELS = 128
 
 
 class MazeGame:
@@ -36,7 +36,7 @@ class MazeGame:
     def __init__(self, mode: str = "easy") -> None:
         self.mode = mode
         self._game = make_environments(Levels("maze", 0, 1, mode), count=1, seed=0)
-        self._origin = self._game.states()[0]
+        self._initial_state = self._game.states()[0]
         self._first_states: dict[int, bytes] = {}
 
     def level(self, seed: int) -> Maze:
@@ -62,11 +62,12 @@ class MazeGame:
         return read_maze(self._game.states()[0])
 
     def _first_state(self, seed: int) -> bytes:
+        """ProcGen generates a level only when an episode ends, so this ends one."""
         if seed not in self._first_states:
             level = Levels("maze", operator.index(seed), 1, self.mode)
-            self._game.restore([with_next_level(self._origin, level.first)])
+            self._game.restore([with_next_level(self._initial_state, level.first)])
             self._game.step(np.array([GIVE_UP]))
-            if len(self._first_states) == _KEPT_LEVELS:
+            if len(self._first_states) == _CACHED_LEVELS:
                 self._first_states.clear()
             self._first_states[seed] = self._game.states()[0]
         return self._first_states[seed]

@@ -1,4 +1,4 @@
-"""Shortest paths, for one maze and for a batch that is being played."""
+"""Finds shortest paths, in one maze and in a batch that is being played."""
 
 from collections.abc import Callable
 
@@ -74,9 +74,10 @@ def shortest_path(maze: Maze) -> list[Cell]:
     """
     steps, path = solvable_distances(maze), [maze.mouse]
     world, moves = range(len(steps)), MOVES[[LEFT, DOWN, UP, RIGHT]].tolist()
-    for left in reversed(range(steps[maze.mouse])):
+    for remaining in reversed(range(steps[maze.mouse])):
         around = ((path[-1][0] + down, path[-1][1] + right) for down, right in moves)
-        path.append(next(c for c in around if c[0] in world and c[1] in world and steps[c] == left))
+        inside = (cell for cell in around if cell[0] in world and cell[1] in world)
+        path.append(next(cell for cell in inside if steps[cell] == remaining))
     return path
 
 

@@ -1,4 +1,7 @@
-"""Mazes in ProcGen's state bytes: the mouse follows the shared part, and the grid ends them."""
+"""Reads and writes the maze in ProcGen's state bytes.
+
+The mouse comes after the part that all games share, and the grid stands at the end.
+"""
 
 import struct
 from typing import NamedTuple
@@ -16,7 +19,9 @@ _ENTITY_COUNT, _MOUSE, _FACES_RIGHT = 64, 68, 128
 _AFTER_GRID = 3 * WORD  # the maze's side, the world's side and _END
 
 
-class _Fields(NamedTuple):
+class _Offsets(NamedTuple):
+    """Where the parts of a state begin, in bytes, and the side of its grid."""
+
     game: int  # where the second generator ends
     grid: int
     side: int
@@ -88,7 +93,7 @@ def write_maze(state: bytes, maze: Maze) -> bytes:
     return bytes(edited)
 
 
-def _locate(state: bytes) -> _Fields:
+def _locate(state: bytes) -> _Offsets:
     if not isinstance(state, bytes):
         raise TypeError(f"a state is the bytes of one game; got {type(state).__name__}")
     if not state.startswith(_HEADER):
@@ -104,4 +109,4 @@ def _locate(state: bytes) -> _Fields:
         or word(state, game + _ENTITY_COUNT) != 1
     ):
         raise ValueError("the state is damaged, or comes from a ProcGen other than 0.10.7")
-    return _Fields(game, grid, side)
+    return _Offsets(game, grid, side)

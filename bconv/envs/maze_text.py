@@ -1,4 +1,4 @@
-"""Mazes as text: # a wall, . an open cell, M the mouse, C the cheese."""
+"""Reads and writes mazes as text: # is a wall, . an open cell, M the mouse and C the cheese."""
 
 import json
 import os

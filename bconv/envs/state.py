@@ -1,4 +1,4 @@
-"""The part of ProcGen 0.10.7's state bytes that all games share.
+"""Reads and edits the part of ProcGen 0.10.7's state bytes that all games share.
 
 A state is a run of little-endian 32-bit words. The game's name and its random generators stand in
 it as text of varying length, so the fields after them are found by skipping.
@@ -38,5 +38,5 @@ def with_next_level(state: bytes, seed: int) -> bytes:
 
 
 def _after_text(state: bytes, offset: int) -> int:
-    """Each text follows one word, the format's version or a generator's flag, and its length."""
+    """Skips one word (a version or a generator's flag), then a length, then that much text."""
     return offset + 2 * WORD + word(state, offset + WORD)

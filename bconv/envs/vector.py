@@ -1,4 +1,4 @@
-"""Batches of environments, on ProcGen where it has a wheel and on envpool elsewhere."""
+"""Defines the interface of a batch of games, and implements it on ProcGen and on envpool."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -22,8 +22,9 @@ from bconv.limits import check_size
 # As an action, it ends the episode. ProcGen only.
 GIVE_UP = -1
 _MOST_THREADS = 4096
-_WHEELS = "has wheels for Python 3.10 to 3.13 on x86-64"
-# What holds each library. envpool 1.2.5, the last for Python 3.11, brings no Qt on Arm.
+_WHEELS = "has wheels for Python 3.10 to 3.13 on x86-64 Linux"
+# The Debian packages that hold each library. Only envpool 1.2.5 on Arm, which Python 3.11 gets,
+# brings no Qt of its own.
 _SYSTEM_PACKAGES = {
     ("libGL.", "libglib", "libgthread"): "libgl1 libglib2.0-0",
     ("libQt5",): "libqt5gui5",
@@ -39,7 +40,10 @@ class Spaces(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Where an episode ended, by a time-out too, the frame is already the next level's first."""
+    """The result of one step of a batch.
+
+    Where an episode ended, by a time-out too, the frame is already the next level's first.
+    """
 
     frames: Frames
     rewards: NDArray[np.float32]
@@ -47,6 +51,8 @@ class Step(NamedTuple):
 
 
 class Environments(Protocol):
+    """A batch of games that step together, and start a new episode when one ends."""
+
     def first_frames(self) -> Frames:
         """[count, *frame_shape], before the first step or after `restore`."""
 
@@ -60,10 +66,12 @@ class Environments(Protocol):
 
 
 class MissingDependencyError(RuntimeError):
-    """Its message gives the command that installs what is missing."""
+    """A package or a system library is missing. The message says how to install it."""
 
 
 class NoGameStateError(RuntimeError):
+    """The games' state cannot be read or restored."""
+
     def __init__(
         self,
         reason: str = "this needs the games' state, which envpool does not expose; "
@@ -117,7 +125,7 @@ def make_environments(
         raise ValueError(f"engine must be {' or '.join(ENGINES)}; got {engine!r}")
     engine = require_engine(engine)
     try:
-        return _BACKENDS[engine](levels, count, seed, threads, frames)
+        return _ENGINE_CLASSES[engine](levels, count, seed, threads, frames)
     except (ImportError, OSError) as error:
         advice = "".join(
             f". It needs system libraries; on Debian or Ubuntu: sudo apt-get install {packages}"
@@ -137,7 +145,7 @@ def require_engine(engine: str | None) -> str:
         raise MissingDependencyError(
             "ProcGen is not installed. In bconv's checkout, run: pip install '.[lab]'. ProcGen "
             f"{_WHEELS}, where before 3.13 it holds NumPy below 2. Elsewhere the extra installs "
-            "envpool, and on Python 3.10 no engine at all; use a later Python there"
+            "envpool, but no engine on Arm under Python 3.10, or on an Intel Mac under a later one"
         )
     if engine and not is_installed(engine):
         raise MissingDependencyError(
@@ -149,6 +157,8 @@ def require_engine(engine: str | None) -> str:
 
 
 class ProcgenEnvironments:
+    """A batch of games on ProcGen itself."""
+
     def __init__(
         self, levels: Levels, count: int, seed: int, threads: int = 0, frames: Frames | None = None
     ) -> None:
@@ -172,8 +182,8 @@ class ProcgenEnvironments:
 
     def states(self, indices: Iterable[int] | None = None) -> list[bytes]:
         # ProcGen's own get_state reads every game, and each costs more than a step.
-        everyone = range(self._count)
-        return [self._games.state(everyone[i]) for i in (everyone if indices is None else indices)]
+        games = range(self._count)  # indexing it checks the bounds, which the C library does not
+        return [self._games.state(games[i]) for i in (games if indices is None else indices)]
 
     def restore(self, states: Sequence[bytes]) -> None:
         if len(states) != self._count:
@@ -189,6 +199,8 @@ class ProcgenEnvironments:
 
 
 class EnvpoolEnvironments:
+    """A batch of games on envpool's port of ProcGen, which does not expose their state."""
+
     def __init__(
         self, levels: Levels, count: int, seed: int, threads: int = 0, frames: Frames | None = None
     ) -> None:
@@ -225,7 +237,7 @@ class EnvpoolEnvironments:
         raise NoGameStateError
 
 
-_BACKENDS: dict[str, Callable[..., Environments]] = {
+_ENGINE_CLASSES: dict[str, Callable[..., Environments]] = {
     "procgen": ProcgenEnvironments,
     "envpool": EnvpoolEnvironments,
 }

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from bconv.envs import vector
+from bconv.envs.bindings import ProcgenGymBinding, installed_binding
 from bconv.envs.games import ENGINES, GAMES, MODES, Levels, is_installed
 from bconv.envs.vector import (
     EnvpoolEnvironments,
@@ -98,7 +99,7 @@ def test_a_missing_library_names_its_own_package_only(monkeypatch, library, endi
     def unloadable(*arguments):
         raise OSError(f"{library}: cannot open shared object file")
 
-    monkeypatch.setitem(vector._BACKENDS, vector.installed_engine(), unloadable)
+    monkeypatch.setitem(vector._ENGINE_CLASSES, vector.installed_engine(), unloadable)
     with pytest.raises(MissingDependencyError, match=f"{ending}$"):
         make_environments(Levels("maze"), 1, 0)
 
@@ -108,6 +109,15 @@ def test_a_missing_engine_says_what_the_extra_installs(monkeypatch):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(MissingDependencyError, match=r"pip install .* NumPy below 2.* no engine"):
         make_environments(Levels("maze"), 1, 0)
+
+
+def test_a_folder_named_procgen_is_no_engine(monkeypatch, tmp_path):
+    (tmp_path / "procgen").mkdir()
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    for module in ("procgen", "procgen_gym"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    assert not is_installed("procgen")
+    assert installed_binding() is ProcgenGymBinding
 
 
 @pytest.mark.skipif(not is_installed("procgen"), reason="envpool draws other pixels")

@@ -48,7 +48,7 @@ def envpool(monkeypatch):
 
     spec = ModuleSpec("envpool", None)
     monkeypatch.setitem(sys.modules, "envpool", SimpleNamespace(__spec__=spec))
-    monkeypatch.setitem(vector._BACKENDS, "envpool", make)
+    monkeypatch.setitem(vector._ENGINE_CLASSES, "envpool", make)
     return made
 
 
