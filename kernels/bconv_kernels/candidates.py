@@ -1,6 +1,6 @@
 """The algorithms that support a problem, best guess first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,8 @@ from .direct import direct_candidates
 from .problem import Candidate, PerBranch, Problem
 from .spectral import spectral_candidates
 from .stacked import Stacked, StackedMatmul
+from .stem import stem_backward, stem_forward
+from .stem_unfused import can_unfuse, unfused_stem_backward, unfused_stem_forward
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # With fewer channels in a group, most of a tensor core's tile is padding.
@@ -45,6 +47,19 @@ def linear_candidates(problem: Problem) -> list[Candidate]:
         return []
     on_maps: list[Candidate] = [*direct_candidates(problem), StackedMatmul(problem)]
     return [_OnMatrices(inner) for inner in on_maps]
+
+
+def stem_candidates(
+    frames: Tensor, weight: Tensor, tf32: bool
+) -> dict[str, tuple[Callable[..., None], Callable[..., None]]]:
+    """The forward and backward launcher of each candidate for a stem on frames [N, H, W, C].
+
+    Example:
+        forward, backward = stem_candidates(frames, weight, tf32=False)["triton"]
+    """
+    fused = {"triton": (stem_forward, stem_backward)}
+    unfused = {"unfused": (unfused_stem_forward, unfused_stem_backward)}
+    return {**unfused, **fused} if can_unfuse(frames, weight, tf32) else {**fused}
 
 
 def _as_map(matrix: Tensor) -> Tensor:

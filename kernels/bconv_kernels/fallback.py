@@ -30,7 +30,7 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import MOST_REGISTERS, PROGRAMS_TO_FILL_GPU, Dots, block_for, cdiv, launch
+from .launch import MOST_REGISTERS, PROGRAMS_TO_FILL_GPU, block_for, cdiv, launch
 from .precision import dot, narrow, on_tensor_cores
 from .problem import Problem
 from .reduction import Corrections
@@ -177,19 +177,16 @@ def recompute_rows(
     tf32: bool,
 ) -> None:
     """Convolve the rows that `synthesise` has flagged. `source` is gated as in `analyse`."""
-    (groups, columns, depth), block = packed.shape, BLOCK.value
+    groups, columns, _ = packed.shape
     group = source.shape[1] // groups
     block_columns = block_for(columns, 16, 64)
     block_c = block_for(group, 16, 32 if on_tensor_cores(packed.dtype, tf32) else 16)
-    blocks = cdiv(pixel_count(epilogue.out), block)
+    blocks = cdiv(pixel_count(epilogue.out), BLOCK.value)
     programs_per_lane = groups * cdiv(columns, block_columns)
     lanes = _lanes(blocks, programs_per_lane)
-    steps = blocks * programs_per_lane * depth // group * cdiv(group, block_c)
     launch(
         _recompute_rows_kernel,
         lanes * programs_per_lane,
-        dots=Dots(steps, block, block_c, block_columns, packed.dtype, tf32),
-        idle_tensors=[flags],
         source=view(source),
         branches=saved_view(branches),
         packed=packed,
@@ -285,12 +282,9 @@ def recompute_taps(
     partials = x.new_empty(cdiv(pixels, run), *shape, dtype=torch.float32)
     matrices, blocks = p.groups * cdiv(group, block_o), cdiv(p.patch, block)
     lanes = _lanes(blocks, len(partials) * matrices)
-    steps = matrices * blocks * cdiv(pixels, block_p) * p.branches
     launch(
         _recompute_taps_kernel,
         len(partials) * matrices * lanes,
-        dots=Dots(steps, block, block_p, block_o, p.dtype, p.tf32),
-        idle_tensors=[flags],
         x=view(x),
         grad=view(grad),
         branches=saved_view(branches),

@@ -37,7 +37,7 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import MOST_REGISTERS, Dots, block_for, cdiv, launch, split_run
+from .launch import MOST_REGISTERS, block_for, cdiv, launch, split_run
 from .precision import dot, on_tensor_cores, via_registers
 
 
@@ -148,11 +148,9 @@ def convolve(
     if not generation.fits_twice(buffered):
         block_k //= 2
     blocks = cdiv(pixels, tile.rows) * len(packed) * cdiv(columns, block_columns)
-    steps = blocks * cdiv(depth, block_k)
     launch(
         _convolve_kernel,
         blocks,
-        dots=Dots(steps, tile.rows, block_k, block_columns, source.dtype, tf32),
         source=dense(source, groups),
         packed=packed,
         outputs=epilogue.outputs(),
@@ -234,11 +232,9 @@ def weight_gradient_partials(
     run = split_run(pixels, block_p, blocks, least_steps=8)
     splits = cdiv(pixels, run)
     partials = source.new_empty(splits, matrices, columns, depth, dtype=torch.float32)
-    steps = blocks * cdiv(pixels, block_p)
     launch(
         _weight_gradient_kernel,
         splits * blocks,
-        dots=Dots(steps, block_k, block_p, block_columns, source.dtype, tf32),
         source=dense(source, groups),
         gated=dense(gated, groups),
         partials=partials,

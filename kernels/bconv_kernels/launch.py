@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -23,21 +23,6 @@ MOST_REGISTERS = 255
 INT32_ELEMENTS = 2**31 - 2**24
 
 
-class Dots(NamedTuple):
-    """A job's matrix products: `number` of [rows, depth]·[depth, columns], padding included."""
-
-    number: int
-    rows: int
-    depth: int
-    columns: int
-    dtype: torch.dtype
-    tf32: bool
-
-    @property
-    def multiply_adds(self) -> int:
-        return self.number * self.rows * self.depth * self.columns
-
-
 @dataclass(frozen=True)
 class Job:
     """One kernel's work. `kernel` is None for a call to one of torch's own operations."""
@@ -47,9 +32,6 @@ class Job:
     arguments: dict[str, Any]
     # For Triton's compiler.
     options: dict[str, Any]
-    dots: Dots | None
-    # Of a fallback, whose programs exit at once on ordinary data: what it touches then.
-    idle_tensors: list[Tensor] | None = None
 
     @property
     def name(self) -> str:
@@ -114,18 +96,11 @@ def together() -> Iterator[None]:
         _start(Launch(*jobs))
 
 
-def launch(
-    kernel: Any,
-    programs: int,
-    *,
-    dots: Dots | None = None,
-    idle_tensors: list[Tensor] | None = None,
-    **arguments: Any,
-) -> None:
+def launch(kernel: Any, programs: int, **arguments: Any) -> None:
     """Run `kernel` on a one-dimensional grid: only that axis may exceed 65,535.
 
-    Every kernel takes INDEX, the integer type of its offsets. A fallback names in `idle_tensors`
-    what it touches when nothing is flagged.
+    Every kernel takes INDEX, the integer type of its offsets. Keywords that the kernel does not
+    take, such as `num_warps`, go to Triton's compiler.
 
     Triton cuts an argument annotated `int` to 32 bits, silently. Counts that grow with a tensor are
     annotated `tl.tensor`, which takes the width of their value.
@@ -136,7 +111,7 @@ def launch(
     options = {name: arguments.pop(name) for name in [*arguments] if name not in own}
     # Triton is changing its default.
     options.setdefault("enable_fp_fusion", True)
-    job = Job(kernel, programs, arguments, options, dots, idle_tensors)
+    job = Job(kernel, programs, arguments, options)
     if is_job(kernel) and (waiting := _waiting.get()) is not None:
         waiting.append(job)
     else:
@@ -152,12 +127,10 @@ def _start(launch: Launch) -> None:
             launch.kernel[(launch.programs,)](**launch.arguments, **launch.options)
 
 
-def call_torch(
-    function: Callable[..., Tensor], *inputs: Tensor, out: Tensor, dots: Dots | None = None
-) -> None:
+def call_torch(function: Callable[..., Tensor], *inputs: Tensor, out: Tensor) -> None:
     """Put `function(*inputs)` in `out`, on record as one launch. A replay avoids the copy."""
     arguments = {"function": function, "inputs": inputs, "out": out}
-    _note(Launch(Job(None, 0, arguments, {}, dots)))
+    _note(Launch(Job(None, 0, arguments, {})))
     if not out.is_meta:
         with torch.no_grad():
             out.copy_(without_autocast(function, inputs))

@@ -1,8 +1,5 @@
 """Which arithmetic a kernel uses, and the rounding that goes with it. Sums are always float32."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,15 +9,11 @@ from torch import Tensor
 
 from .triton_internals import INTERPRETED
 
-_assumed: ContextVar[bool | None] = ContextVar("TF32", default=None)
-
 
 def uses_tf32(like: Tensor, *, matmul: bool = False) -> bool:
     """Whether torch would use TF32 for a convolution, or a matrix product, on such a tensor."""
     if like.dtype != torch.float32 or like.is_cpu:
         return False
-    if (assumed := _assumed.get()) is not None:
-        return assumed
     # The older allow_tf32 switches set these too, but reading them can raise once the two mix.
     backends: Any = torch.backends
     return bool((backends.cuda.matmul if matmul else backends.cudnn.conv).fp32_precision == "tf32")
@@ -29,16 +22,6 @@ def uses_tf32(like: Tensor, *, matmul: bool = False) -> bool:
 def on_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
     """Otherwise tl.dot is plain multiply-adds, whose operands take many more registers."""
     return tf32 or dtype != torch.float32
-
-
-@contextmanager
-def assuming_tf32(tf32: bool) -> Iterator[None]:
-    """In place of torch's switches, which could not be put back as they were."""
-    token = _assumed.set(tf32)
-    try:
-        yield
-    finally:
-        _assumed.reset(token)
 
 
 @triton.jit

@@ -102,7 +102,6 @@ def sum_partials(
     launch(
         _sum_partials_kernel,
         cdiv(count, block),
-        idle_tensors=None if corrections is None else [partials, corrections.flags, *wanted],
         partials=partials,
         corrections=corrections,
         out_u=out_u,

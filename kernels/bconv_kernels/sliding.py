@@ -23,7 +23,7 @@ from torch import Tensor
 from .entry import job
 from .generation import generation_of
 from .indexing import Dense, Window, dense
-from .launch import PROGRAMS_TO_FILL_GPU, Dots, block_for, cdiv, launch
+from .launch import PROGRAMS_TO_FILL_GPU, block_for, cdiv, launch
 from .precision import dot, narrow, via_registers
 
 # Eight slots of 32 columns are the widest wgmma, and half of a thread's registers.
@@ -168,11 +168,9 @@ def slide(
     if stages > 2 and not generation.fits_twice(buffered):
         stages -= 1
     programs = cdiv(lines, BLOCK_LINES) * len(packed) * cdiv(columns, block_columns)
-    steps = programs * source.shape[2]
     launch(
         _slide_kernel,
         programs,
-        dots=Dots(steps, BLOCK_LINES, parts * block_c, slots * block_columns, source.dtype, tf32),
         source=_rows(source, groups),
         packed=packed,
         out=_rows(out, groups),
@@ -278,11 +276,9 @@ def slide_gradient_partials(
     splits, depth = cdiv(steps, run), window.height * channels
     shape = (splits * parts * rows, matrices, columns, depth)
     partials = source.new_empty(shape, dtype=torch.float32)
-    sizes = (rows * block_columns, block_lines, slots * block_c)
     launch(
         _slide_gradient_kernel,
         splits * blocks,
-        dots=Dots(steps * blocks, *sizes, source.dtype, tf32),
         source=_rows(source, groups),
         gated=_rows(gated, groups),
         partials=partials,

@@ -1,6 +1,6 @@
 """One of torch's own convolutions or matrix products for both branches, then the fused gate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .gate import Epilogue, apply_epilogue, gate_gradient
 from .indexing import empty_channels_last
-from .launch import Dots, call_torch, together
+from .launch import call_torch, together
 from .packing import STACKED, pack_weights, stage
 from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_partials, sum_weight_partials
@@ -37,7 +37,7 @@ class Stacked:
         sums = (
             empty_channels_last(x, (p.batch, len(stacked), *p.out_size)) if kept is None else kept
         )
-        self._call(self._product, sums, source, stacked)
+        call_torch(self._product, source, stacked, out=sums)
         if kept is not None and not any_wanted(biases):
             branches = None
         epilogue = Epilogue(out, x if p.residual else None, biases, branches, p.activation.gate)
@@ -63,12 +63,12 @@ class Stacked:
             sum_partials(bias_partials, grad_biases)
             if any_wanted(grad_weights):
                 sums = empty_channels_last(stacked, stacked.shape)
-                self._call(self._weight_gradient, sums, gated, source, stacked)
+                call_torch(self._weight_gradient, gated, source, stacked, out=sums)
                 sum_weight_partials(sums.permute(0, 2, 3, 1)[None], grad_weights, p.groups)
             if grad_x is not None:
                 ready = not p.residual and grad_x.is_contiguous(memory_format=torch.channels_last)
                 sums = grad_x if ready else empty_channels_last(x, x.shape)
-                self._call(self._input_gradient, sums, gated, source, stacked)
+                call_torch(self._input_gradient, gated, source, stacked, out=sums)
                 if not ready:
                     apply_epilogue(sums, Epilogue(grad_x, grad if p.residual else None))
 
@@ -76,10 +76,6 @@ class Stacked:
         p = self.problem
         packed = pack_weights(weights, STACKED, p.groups, p.dtype, tf32=False)
         return packed.view(p.branches * p.out_channels, *p.kernel, -1).permute(0, 3, 1, 2)
-
-    def _call(self, function: Callable[..., Tensor], out: Tensor, *inputs: Tensor) -> None:
-        p = self.problem
-        call_torch(function, *inputs, out=out, dots=Dots(p.multiply_adds, 1, 1, 1, p.dtype, p.tf32))
 
     def _product(self, x: Tensor, stacked: Tensor) -> Tensor:
         p = self.problem

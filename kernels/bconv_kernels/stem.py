@@ -31,7 +31,7 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import Dots, block_for, cdiv, contiguous, launch, split_run, together
+from .launch import block_for, cdiv, contiguous, launch, split_run, together
 from .packing import STACKED, pack_weights
 from .pool import band_rows, checked_pool, pool_band, unpool
 from .precision import dot, narrow, on_tensor_cores
@@ -191,19 +191,15 @@ def stem_forward(
         packed = pack_weights([weight], STACKED, 1, weight.dtype, conv.tf32, zeros=zeros)
         wide = _widen(frames, conv, weight.dtype)
     batch, channels, height, width = out.shape
-    size, block_w, block_depth = Size(*frames.shape[1:3]), BLOCK_W.value, BLOCK_DEPTH.value
+    size, block_w = Size(*frames.shape[1:3]), BLOCK_W.value
     # The output columns whose windows lie within a program's row, which starts at an even column.
     strip = width if size.width <= block_w else (block_w - 1 - kernel) // stride + 1
     block_c = block_for(channels, 16, 32 if kernel <= 4 * stride else 16)
     programs_per_band = batch * cdiv(channels, block_c) * cdiv(width, strip)
     band = band_rows(out, programs_per_band)
-    bands = cdiv(height, band)
-    rows = (height + bands * ((kernel - 1) // stride)) * min(stride, kernel)
-    steps = programs_per_band * rows * cdiv(conv.depth, block_depth)
     launch(
         _stem_kernel,
-        programs_per_band * bands,
-        dots=Dots(steps, block_w, block_depth, block_c, weight.dtype, conv.tf32),
+        programs_per_band * cdiv(height, band),
         frames=wide,
         packed=packed,
         bias=None if bias is None else contiguous(bias),
@@ -296,11 +292,9 @@ def stem_backward(
     splits = cdiv(count, run)
     weight_partials = grad.new_empty(splits, grad_weight.numel(), dtype=torch.float32)
     bias_partials = grad.new_empty(splits, conv.out_channels, dtype=torch.float32)
-    steps = blocks * cdiv(count, block_cells) * pool.cell**2
     launch(
         _stem_gradient_kernel,
         splits * blocks,
-        dots=Dots(steps, block_k, block_cells, block_c, grad.dtype, conv.tf32),
         grad=view(grad),
         argmax=view(argmax),
         frames=_widen(frames, conv, grad.dtype),

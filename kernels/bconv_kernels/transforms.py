@@ -22,7 +22,7 @@ from .fourier import RowPlan, Segments
 from .gate import Epilogue, Outputs, finish, load_gated, saved_view
 from .generation import generation_of
 from .indexing import Size, View, empty_channels_last, size_of, unravel, view
-from .launch import Dots, block_for, cdiv, launch
+from .launch import block_for, cdiv, launch
 from .noise import (
     LEAST_ENERGY,
     Limits,
@@ -131,11 +131,9 @@ def analyse(
     block_rows, warps = _blocking(dtype, tf32, results * table.shape[1])
     block_c, block_j = block_for(channels, largest=32), block_for(segments.span, smallest=16)
     programs = cdiv(count * block_c, block_rows)
-    products = programs * cdiv(channels, block_c) * results
     launch(
         _analyse_kernel,
         programs,
-        dots=Dots(products, block_rows, block_j, table.shape[1], dtype, tf32),
         source=view(source),
         branches=saved_view(branches),
         table=table,
@@ -280,11 +278,9 @@ def synthesise(
     block_c, block_j = block_for(group, largest=32), block_for(segments.step, smallest=16)
     programs = cdiv(flags.numel() * block_c, block_rows)
     overlap = cdiv(segments.span, segments.step)
-    products = programs * cdiv(group, block_c) * overlap * epilogue.activation.branches
     launch(
         _synthesise_kernel,
         programs,
-        dots=Dots(products, block_rows, table.shape[1], block_j, spectrum.dtype, tf32),
         spectrum=spectrum,
         table=table,
         outputs=epilogue.outputs(),

@@ -1,18 +1,12 @@
 """Every use of a name that Triton does not document. A test checks each against the release."""
 
 import contextlib
-import re
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -58,38 +52,3 @@ def compiling_on_threads() -> Iterator[Callable[[Any, dict[str, Any]], None]]:
         for kernel in {each.kernel for each in pending if isinstance(each, triton.FutureKernel)}:
             if kernel is not None:
                 pool.submit(triton.runtime.driver.active.launcher_cls, kernel.src, kernel.metadata)
-
-
-class Compiled(NamedTuple):
-    ptx: str
-    shared_bytes: int
-    registers: int
-    stack_bytes: int
-
-
-_compiled: dict[tuple[Any, str, int], Compiled] = {}
-
-
-def compile_for(kernel: Any, arguments: dict[str, Any], capability: int) -> Compiled:
-    """The steps of JITFunction.run, which would ask a driver for the target."""
-    target = GPUTarget("cuda", capability, 32)
-    backend = make_backend(target)
-    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-    bound, specialisation, options = binder(**arguments)
-    key = (kernel, f"{specialisation} {options}", capability)
-    if key not in _compiled:
-        options, *source = kernel._pack_args(backend, arguments, bound, specialisation, options)
-        built = triton.compile(ASTSource(kernel, *source), target=target, options=vars(options))
-        usage = _resources(built.asm["cubin"])
-        ptx, shared = built.asm["ptx"], built.metadata.shared
-        _compiled[key] = Compiled(ptx, shared, usage["REG"], usage["STACK"])
-    return _compiled[key]
-
-
-def _resources(cubin: bytes) -> dict[str, int]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return {name: int(value) for name, value in re.findall(r"\b([A-Z]+):(\d+)", report)}

@@ -7,12 +7,12 @@ import bconv_kernels as kernels
 import pytest
 import torch
 import triton.language as tl
-from bconv_kernels.counts import count
 from bconv_kernels.launch import record
 from bconv_kernels.precision import INTERPRETED
-from bconv_kernels.workloads import PRECISIONS, bimpala_workloads
 from triton.runtime.interpreter import interpreter_builder
 
+from bench.gpu_counts import count, products_of
+from bench.gpu_workloads import PRECISIONS, bimpala_workloads
 from tests.kernels.support import CHANNELS_LAST, blank, normal, random_layer
 
 
@@ -26,10 +26,11 @@ def workloads(precision, algorithm, batch=2048):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_each_direct_pass_wastes_under_a_tenth_on_padding(precision, batch):
     for workload in workloads(precision, "direct", batch):
-        products = [job.dots for each in workload.launches for job in each.jobs if job.dots]
+        jobs = [job for launch in workload.launches for job in launch.jobs]
+        products = [*filter(None, map(products_of, jobs))]
         assert len(products) == 3
-        for dots in products:
-            assert 1 <= dots.multiply_adds / (workload.multiply_adds / 3) < 1.1, workload.layer
+        for each in products:
+            assert 1 <= each.multiply_adds / (workload.multiply_adds / 3) < 1.1, workload.layer
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -8,10 +8,10 @@ from bconv_kernels import conv_candidates, conv_problem
 from bconv_kernels.launch import call_torch, record
 from bconv_kernels.replay import Replay
 from bconv_kernels.triton_internals import parameters_of
-from bconv_kernels.workloads import PRECISIONS, bimpala_workloads
 from bconv_kernels.workspace import lay_out, storages_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from bench.gpu_workloads import PRECISIONS, bimpala_workloads
 from tests.kernels.support import CHANNELS_LAST, blank, normal
 
 

@@ -1,4 +1,4 @@
-"""Triton's undocumented names. A failure here means that `triton_internals.py` needs adapting."""
+"""Checks that the undocumented names of Triton's that we use are still where they were."""
 
 import ast
 import inspect
@@ -10,7 +10,8 @@ from pkgutil import resolve_name
 import pytest
 import triton
 
-MOVED = f"has changed in Triton {triton.__version__}; adapt bconv_kernels/triton_internals.py"
+USERS = "bconv_kernels/triton_internals.py or tests/kernels/compile/support.py"
+MOVED = f"has changed in Triton {triton.__version__}; adapt {USERS}"
 
 
 def source(name):

@@ -11,10 +11,12 @@ import bconv_kernels as kernels
 import pytest
 import torch
 from bconv_kernels.activation import GATES
-from bconv_kernels.aot import compile_launch
 from bconv_kernels.generation import Generation, assuming
 from bconv_kernels.launch import record
-from bconv_kernels.workloads import PRECISIONS, bimpala_workloads
+
+from bench.gpu_counts import FALLBACKS, products_of
+from bench.gpu_workloads import PRECISIONS, bimpala_workloads
+from tests.kernels.compile.support import compile_launch
 
 TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma_async", 120: "mma.sync"}
 ATOMICS = re.compile(r"\s(atom|red)\.")
@@ -39,7 +41,7 @@ CASES = USUAL + [
 
 
 def multiplies(launch):
-    return any(job.dots for job in launch.jobs)
+    return any(job.name in FALLBACKS or products_of(job) for job in launch.jobs)
 
 
 def compile_and_fit(launch, capability):

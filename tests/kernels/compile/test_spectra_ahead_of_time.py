@@ -4,11 +4,12 @@ import re
 
 import pytest
 import torch
-from bconv_kernels.aot import compile_launch
 from bconv_kernels.forms import symmetric_forms
 from bconv_kernels.generation import Generation
 from bconv_kernels.jacobi import jacobi_eigh
 from bconv_kernels.launch import record
+
+from tests.kernels.compile.support import compile_launch
 
 pytestmark = pytest.mark.parametrize("capability", [80, 90])
 

@@ -1,18 +1,22 @@
-"""The launches of Bimpala's layers, recorded on meta tensors for compiling and counting."""
+"""Records the launches of Bimpala's layers on meta tensors, for compiling and counting them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from bconv_kernels import (
+    Candidate,
+    conv_candidates,
+    conv_problem,
+    linear_candidates,
+    linear_problem,
+    max_pool_backward,
+    max_pool_forward,
+    stem_candidates,
+)
+from bconv_kernels.generation import Generation, assuming
+from bconv_kernels.launch import Launch, record
 from torch import Tensor
-
-from .candidates import conv_candidates, linear_candidates
-from .generation import Generation, assuming
-from .launch import Launch, record
-from .pool import max_pool_backward, max_pool_forward
-from .precision import assuming_tf32, uses_tf32
-from .problem import Candidate, conv_problem, linear_problem
-from .stem_candidates import stem_candidates
 
 PRECISIONS = {
     "tf32": torch.float32,
@@ -46,12 +50,12 @@ def bimpala_workloads(precision: str, batch: int = BATCH, capability: int = 90) 
     """Every candidate for every layer, at one of PRECISIONS."""
     dtype = PRECISIONS[precision]
     tf32 = precision == "tf32"
-    with assuming(Generation(capability)), assuming_tf32(tf32):
+    with assuming(Generation(capability)):
         return [
-            *_stems(batch, dtype),
+            *_stems(batch, dtype, tf32),
             *(_pool(batch, side, dtype) for side in (32, 16)),
-            *(workload for side in (32, 16, 8) for workload in _blocks(batch, side, dtype)),
-            *_linears(batch, dtype),
+            *(workload for side in (32, 16, 8) for workload in _blocks(batch, side, dtype, tf32)),
+            *_linears(batch, dtype, tf32),
         ]
 
 
@@ -63,11 +67,10 @@ def _map(batch: int, side: int, dtype: torch.dtype, channels: int = CHANNELS) ->
     return _empty(dtype, batch, side, side, channels).permute(0, 3, 1, 2)
 
 
-def _stems(batch: int, dtype: torch.dtype) -> Iterator[Workload]:
+def _stems(batch: int, dtype: torch.dtype, tf32: bool) -> Iterator[Workload]:
     frames = _empty(torch.uint8, batch, 64, 64, 3)
     weight, bias = _empty(dtype, CHANNELS, 3, KERNEL, KERNEL), _empty(dtype, CHANNELS)
     out, argmax = _map(batch, 32, dtype), _map(batch, 32, torch.uint8)
-    tf32 = uses_tf32(weight)
     for name, (run_forward, run_backward) in stem_candidates(frames, weight, tf32).items():
         with record() as forward:
             run_forward(frames, weight, bias, *POOL, out, argmax, tf32)
@@ -86,21 +89,21 @@ def _pool(batch: int, side: int, dtype: torch.dtype) -> Workload:
     return Workload(f"pool {side}×{side}", "separable", forward, backward, 0)
 
 
-def _blocks(batch: int, side: int, dtype: torch.dtype) -> Iterator[Workload]:
+def _blocks(batch: int, side: int, dtype: torch.dtype, tf32: bool) -> Iterator[Workload]:
     x, out = _map(batch, side, dtype), _map(batch, side, dtype)
     weights = [_empty(dtype, CHANNELS, CHANNELS, KERNEL, KERNEL) for _ in "uv"]
     branches = _map(batch, side, dtype, 2 * CHANNELS)
     problem = conv_problem(x, weights, padding=(KERNEL // 2, KERNEL // 2), residual=True)
-    for candidate in conv_candidates(problem):
+    for candidate in conv_candidates(replace(problem, tf32=tf32)):
         passes = _train(candidate, x, weights, out, branches)
         yield Workload(f"block {side}×{side}", candidate.name, *passes, 3 * problem.multiply_adds)
 
 
-def _linears(batch: int, dtype: torch.dtype) -> Iterator[Workload]:
+def _linears(batch: int, dtype: torch.dtype, tf32: bool) -> Iterator[Workload]:
     x, out, branches = (_empty(dtype, batch, features) for features in (2048, 256, 512))
     weights = [_empty(dtype, 256, 2048) for _ in "uv"]
     problem = linear_problem(x, weights)
-    for candidate in linear_candidates(problem):
+    for candidate in linear_candidates(replace(problem, tf32=tf32)):
         passes = _train(candidate, x, weights, out, branches)
         yield Workload("linear", candidate.name, *passes, 3 * problem.multiply_adds)
 
