@@ -1,6 +1,7 @@
 """The methods that `fuse` sets on a module's instance, in front of its class's."""
 
 import contextlib
+import inspect
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -44,19 +45,21 @@ class Methods:
         return Methods, (self.module(), self.names)
 
     def convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        conv = self.module()
+        conv = self._receiver()
         y = self._on_kernels(layers.convolution, conv, input, weight, bias)
         if y is None:
             return getattr(type(conv), REPLACED["convolve"])(conv, input, weight, bias)
         return y
 
     def pool(self, input: Tensor) -> Any:
-        pool = self.module()
+        pool = self._receiver()
         y = self._on_kernels(layers.pooling, pool, input)
         return type(pool).forward(pool, input) if y is None else y
 
     def _on_kernels(self, describe: Any, layer: nn.Module, *tensors: Any) -> Tensor | None:
         """`describe` makes a call of the layer and its tensors. None leaves that to torch."""
+        if layer is not self.module():
+            return None
         if torch.compiler.is_compiling():  # a test of the size would bound its dynamic shapes
             call = describe(layer, *tensors)
             return None if call is None else call.run()
@@ -83,7 +86,7 @@ class Methods:
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Watches the module's call for products, or lets an outer module's watch do so."""
-        module = self.module()
+        module = self._receiver()
         call = getattr(type(module), REPLACED["call"])
         if torch.compiler.is_compiling() or internals.compiler_callback() is not None:
             return call(module, *args, **kwargs)
@@ -105,29 +108,54 @@ class Methods:
         return result
 
     def load(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        module = self.module()
+        module = self._receiver()
         rename_pairs(module, state_dict, prefix)
         getattr(type(module), REPLACED["load"])(module, state_dict, prefix, *args, **kwargs)
 
     def reduce(self, protocol: int) -> tuple[Any, ...]:
         """Gives a copy methods of its own. A shallow one would share these."""
-        module = self.module()
+        module = self._receiver()
         make, arguments, state, *rest = getattr(type(module), REPLACED["reduce"])(module, protocol)
         if isinstance(state, dict):
             state = {name: value for name, value in state.items() if not self._owns(name, value)}
-        return rebuilt, (make, arguments, self._current()), state, *rest
+        return rebuilt, (make, arguments, self._installed_on(module)), state, *rest
 
     def replicate(self) -> nn.Module:
-        module = self.module()
+        module = self._receiver()
         replica = getattr(type(module), REPLACED["replicate"])(module)
-        return install(replica, self._current())
+        return install(replica, self._installed_on(module))
+
+    def _receiver(self) -> Any:
+        """The module on which the method that asks was called.
+
+        A module that takes over a fused one's `__dict__` gets these bound methods too, and Python
+        does not tell them so. But torch and `copy` call them from a function whose first argument
+        is the module. If that is such a newcomer, it loses the methods and runs as it is written.
+        """
+        module = self.module()
+        if torch.compiler.is_dynamo_compiling():
+            return module
+        caller: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+        code = caller.f_code
+        first = caller.f_locals.get(code.co_varnames[0] if code.co_argcount else "self")
+        if first is not module and isinstance(first, nn.Module):
+            taken = [name for name, value in vars(first).items() if self._owns(name, value)]
+            for name in taken:
+                del vars(first)[name]
+            module = first if taken else module
+        if module is None:
+            raise RuntimeError(
+                "this method belongs to a fused module that no longer exists. If another module "
+                "took over its __dict__, call that module once, or make it before bconv.fuse"
+            )
+        return module
 
     def _owns(self, name: str, value: Any) -> bool:
         return name in REPLACED.values() and getattr(value, "__self__", None) is self
 
-    def _current(self) -> list[str]:
-        """The user may have replaced some since."""
-        own = vars(self.module())
+    def _installed_on(self, module: nn.Module) -> list[str]:
+        """The names of the methods that the user has not replaced since."""
+        own = vars(module)
         return [name for name in self.names if self._owns(REPLACED[name], own.get(REPLACED[name]))]
 
 
@@ -135,6 +163,7 @@ class Methods:
 internals.start_no_graph(Methods.call, nor_within=False)
 internals.start_no_graph(Methods.convolve, nor_within=True)
 internals.start_no_graph(Methods.pool, nor_within=True)
+internals.start_no_graph(Methods._receiver, nor_within=True)
 
 
 def _is_watch(modes: Sequence[Any]) -> bool:

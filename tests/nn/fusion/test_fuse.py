@@ -384,6 +384,42 @@ def test_a_shallow_copy_follows_its_own_attributes(duplicate):
     assert torch.equal(duplicate(pool).forward(x), pool(x))
 
 
+def taken_over(old, way):
+    """A module of a subclass, made from the old one's attributes."""
+
+    class Negated(type(old)):
+        def forward(self, x):
+            return -super().forward(x)
+
+    new = Negated.__new__(Negated)
+    new.__dict__ = vars(old) if way == "shared" else dict(vars(old))
+    new.stride = (2, 2)
+    return new
+
+
+@pytest.mark.parametrize("way", ["shared", "copied"])
+@pytest.mark.parametrize("first_use", ["call", "deepcopy", "fuse", "load"])
+@pytest.mark.parametrize("keeps_old", [False, True])
+def test_a_module_that_takes_over_a_fused_ones_attributes(way, first_use, keeps_old):
+    model, x = nn.Sequential(Pair(4, 3), nn.Conv2d(4, 4, 3), nn.MaxPool2d(2, 1)), images()
+    fused = fuse(model)
+    before = fused(x)
+    old = nn.Sequential(*fused) if keeps_old else None
+    model, fused = (nn.Sequential(*(taken_over(m, way) for m in each)) for each in (model, fused))
+    if first_use == "load":
+        fused.load_state_dict(model.state_dict())
+    fused = {"deepcopy": copy.deepcopy, "fuse": fuse}.get(first_use, lambda m: m)(fused)
+    assert_close(fused(x), model(x))
+    if keeps_old and way == "copied":
+        assert_close(old(x), before)
+        assert passes_of(old, x)
+
+
+def test_a_method_that_outlives_its_module_says_so():
+    with pytest.raises(RuntimeError, match="took over its __dict__"):
+        pickle.dumps(taken_over(fuse(nn.Conv2d(4, 4, 3)), "copied"))
+
+
 def test_float64_is_torchs_own():
     model, x = ResidualPair(4, 3).double(), images()
     assert all(map(torch.equal, results(fuse(model), x), results(model, x)))
