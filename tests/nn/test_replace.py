@@ -1,5 +1,7 @@
 import contextlib
 import copy
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -127,15 +129,38 @@ def test_checkpointing(reentrant):
     assert_close(x.grad, expected, 1e-12)
 
 
+class OwnCheckpoint(torch.autograd.Function):
+    """It shares no name with torch's."""
+
+    @staticmethod
+    def forward(node, function, x):
+        node.again, node.x = function, x.detach()
+        return function(x)
+
+    @staticmethod
+    def backward(node, grad):
+        with torch.enable_grad():
+            y = node.again(x := node.x.detach().requires_grad_())
+        torch.autograd.backward(y, grad)
+        return None, x.grad
+
+
+CHECKPOINTS = {
+    "reentrant": partial(checkpoint, use_reentrant=True),
+    "non-reentrant": partial(checkpoint, use_reentrant=False),
+    "a library's own": lambda f, *args: OwnCheckpoint.apply(partial(f, *args[:-1]), args[-1]),
+}
+
+
 def functional(m, x):
     return (F.conv2d(x, m.a.weight * m.mask, padding=1) * F.conv2d(x, m.b.weight, padding=1)).sin()
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize("within", [False, True], ids=["after the block", "within it"])
 @pytest.mark.parametrize("style", ["module", "function", "functional", "nested"])
-def test_checkpoints_give_the_edited_gradients(style, within, reentrant):
+def test_checkpoints_give_the_edited_gradients(style, within, kind):
     def run(wrap):
         formula = PRODUCTS["pair"] if style == "function" else functional
         inner.formula = formula if style == "module" else lambda m, x: wrap(formula, m, x)
@@ -154,8 +179,42 @@ def test_checkpoints_give_the_edited_gradients(style, within, reentrant):
     model, edit = nn.Sequential(inner), nn.Conv2d(4, 4, 1).double()
     (name,) = found = find_bilinear(model, inputs)
     expected = run(lambda function, *arguments: function(*arguments))
-    for pair in zip(run(partial(checkpoint, use_reentrant=reentrant)), expected, strict=True):
+    for pair in zip(run(CHECKPOINTS[kind]), expected, strict=True):
         assert_close(*pair, 1e-12)
+
+
+def test_a_checkpoints_graph_is_freed_without_the_collector():
+    model, x = users.Pair(4, 3).double(), images(2).requires_grad_()
+    with doubling(model, x):
+        y = OwnCheckpoint.apply(model, x)
+    gc.collect(0)
+    node = weakref.ref(y.grad_fn)
+    del y
+    assert node() is None
+
+
+def test_gradients_that_would_be_the_unedited_ones_are_refused():
+    class WrittenOut(OwnCheckpoint):
+        @staticmethod
+        def backward(node, grad):
+            return None, grad
+
+    class WithoutContext(torch.autograd.Function):
+        forward = staticmethod(lambda function, x: function(x))
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    model, x = users.Pair(4, 3).double(), images(2).requires_grad_()
+    expected, hooks = 2 * model(x), torch.autograd.graph.saved_tensors_hooks(id, torch.tensor)
+    with doubling(model, x):
+        y = WrittenOut.apply(model, x)
+        with torch.inference_mode(), hooks:
+            assert_close(WithoutContext.apply(model, x), expected, 1e-12)
+    with pytest.raises(RuntimeError, match="does not compute it again"):
+        y.sum().backward()
+    with pytest.raises(RuntimeError, match="has a setup_context"), doubling(model, x):
+        WithoutContext.apply(model, x)
+    with pytest.raises(RuntimeError, match="saved-tensor hooks"), doubling(model, x), hooks:
+        model(x)
 
 
 SPLIT = {

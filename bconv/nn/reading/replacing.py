@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from bconv import internals
 from bconv.nn.reading.affine import Layout
+from bconv.nn.reading.checkpoints import Checkpoints, split_product_error
 from bconv.nn.reading.filters import NearMissError
 from bconv.nn.reading.product import Product, Site
 from bconv.nn.reading.values import Value
@@ -51,19 +50,19 @@ def replacing(
         if name not in layers:
             return None
         if product.result.requires_grad and not form.has_grad:
-            raise _split_by_checkpoint(name)
+            raise split_product_error(name)
         replaced.add(name)
-        reruns.note(name, product.scopes)
+        checkpoints.note(name, product.scopes)
         with internals.TorchsOwnOperations.suspended():
             return _in_place_of(product.result, name, layers[name](form.x), layout, len(u.bias))
 
     def on_escape(values: list[Value]) -> None:
         makers = {path for value in values for f in value.forms.values() for path in f.modules}
         if cut := [name for name in layers if makers and makers <= sites[name].modules]:
-            raise _split_by_checkpoint(cut[0])
+            raise split_product_error(cut[0])
 
     watch = functools.partial(watching, model, on_product, modules, on_escape)
-    reruns = _Reruns(watch)
+    checkpoints = Checkpoints(watch)
     with contextlib.ExitStack() as stack:
         for path in modules:
             note = functools.partial(lambda path, *_: called.add(path), path)
@@ -77,46 +76,6 @@ def replacing(
                 f"{name!r} was not replaced, since the model never computed it in this block. "
                 "Call the very model that find_bilinear was given, or find its products again"
             )
-
-
-class _Reruns:
-    """Has a checkpoint replace the same products when a backward pass runs it again, even later."""
-
-    def __init__(self, watch: Callable[..., Any]) -> None:
-        self.watch = watch
-        self.names: WeakKeyDictionary[Any, Counter[str]] = WeakKeyDictionary()  # by checkpoint
-        self.running: list[Counter[str]] = []
-
-    def note(self, name: str, scopes: Sequence[tuple[int, str]]) -> None:
-        """The product is being replaced, in whatever checkpoints are running."""
-        for seen in self.running:
-            seen[name] += 1
-        for holder, attribute, depth in internals.running_checkpoints():
-            if holder not in self.names:
-                names = self.names[holder] = Counter()
-                function = getattr(holder, attribute)
-                within = [path for level, path in scopes if level <= depth]
-                setattr(holder, attribute, functools.partial(self.run, function, names, within))
-            self.names[holder][name] += 1
-
-    def run(self, function: Any, names: Counter[str], within: list[str], /, *args: Any) -> Any:
-        self.running.append(seen := Counter[str]())
-        try:
-            with self.watch(within=within):
-                result = function(*args)
-        finally:
-            self.running = [each for each in self.running if each is not seen]
-        if missed := names - seen:
-            raise _split_by_checkpoint(next(iter(missed)))
-        return result
-
-
-def _split_by_checkpoint(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"cannot replace {name!r} with right gradients, since a checkpoint, a thread or no_grad "
-        "holds only a part of it. Checkpoint the product with its layers, and do not pass their "
-        "weights as arguments"
-    )
 
 
 def check_replacement(name: str, found: nn.Module, layer: Any) -> None:
