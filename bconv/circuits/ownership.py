@@ -19,22 +19,32 @@ from bconv.spectra.patches import Layer, Patches, branch_rows
 
 # Far more than a cast to bfloat16 changes, and far less than another layer differs by.
 MISMATCH = 0.1
+# The relative residual that an eigenpair from `decompose` may have, in float32 or better.
+RESIDUAL = 3e-4
 # Of a part of a spectrum, these many directions and filters are checked.
 CHECKED = 8
 
 
 class Ownership:
-    """A whole spectrum must add up to the product. A part is checked against the weights."""
+    """Checks that spectra belong to a model's products.
+
+    A whole spectrum must add up to the product. A part, or a whole that does so only roughly, must
+    hold eigenpairs of the present weights, up to rounding. A hand-made spectrum need not hold
+    eigenpairs at all, so it is refused only if it is plainly another layer's.
+    """
 
     def __init__(self, model: nn.Module, x: Tensor) -> None:
         self.model, self.x = model, x
 
     @torch.no_grad()
     def check(self, name: str, filters: Filters) -> None:
+        is_hand_made = filters.spectrum.is_hand_made
         if filters.is_whole:
-            if not _adds_up(filters):
+            excess, size = _error_beyond_rounding(filters)
+            if not excess <= MISMATCH * size:
                 raise _refusal(f"the spectrum's terms do not add up to the product {name!r}")
-            return
+            if is_hand_made or excess <= 0:
+                return
         sizes = filters.spectrum.eigenvalues.abs().sum(1)
         part = filters.spectrum[sizes.argsort(descending=True)[:CHECKED]].top(CHECKED)
         part = part.to(torch.float64)
@@ -48,13 +58,14 @@ class Ownership:
                 "model's present weights and the spectrum's shape gives it, in torch's layout. "
                 "print(find_bilinear(model, x)) shows what is bilinear"
             )
-        if _has_eigenpairs(own, part):
+        coarsest = max(torch.finfo(t.dtype).eps for t in (own.weight_u, filters.spectrum.vectors))
+        if _has_eigenpairs(own, part, MISMATCH if is_hand_made else max(RESIDUAL, 4 * coarsest)):
             return
         # The layer's own filters may have been given other directions, as a control.
-        if filters.spectrum.directions is not None and _spans(own, part):
+        if is_hand_made and filters.spectrum.directions is not None and _spans(own, part):
             spans_all = 2 * filters.channels >= part.patches.size
             others = self._layers(name, filters) if spans_all else ()
-            if not any(_has_eigenpairs(layer, part) for layer in others):
+            if not any(_has_eigenpairs(layer, part, MISMATCH) for layer in others):
                 return
         raise _refusal(f"the spectrum's filters are not those of the product {name!r}")
 
@@ -87,14 +98,15 @@ def _refusal(fault: str) -> ValueError:
     )
 
 
-def _adds_up(filters: Filters) -> bool:
+def _error_beyond_rounding(filters: Filters) -> tuple[float, float]:
+    """How far the terms' sum is from the product on the first sample, and the product's norm."""
     x, directions = filters.input(filters.product)[:1], filters.spectrum.directions
     terms = filters.terms(x)
     product = filters.rows(filters.product.tensor[:1]).to(terms)
     if directions is not None:
         product = directions.flatten(1) @ product
     rounding = torch.finfo(x.dtype).eps ** 0.5 * terms.abs().sum(2).norm()
-    return bool((terms.sum(2) - product).norm() <= MISMATCH * product.norm() + rounding)
+    return float((terms.sum(2) - product).norm() - rounding), float(product.norm())
 
 
 def _gives(layer: Layer, filters: Filters) -> bool:
@@ -123,13 +135,13 @@ def _forms(layer: Layer, part: Spectrum) -> tuple[Forms, Tensor] | None:
     return Forms(rows.double(), mix, patches, window), vectors
 
 
-def _has_eigenpairs(layer: Layer, part: Spectrum) -> bool:
+def _has_eigenpairs(layer: Layer, part: Spectrum, tolerance: float) -> bool:
     if (both := _forms(layer, part)) is None:
         return False
     (forms, vectors), values = both, part.eigenvalues
     residuals = (forms.times(vectors) - values[..., None] * vectors)[values != 0]
     rounding = 1e-6 * forms.mix.norm() * forms.rows.norm(dim=2).prod(0).max()
-    return bool(residuals.norm() <= MISMATCH * values.norm() + rounding)
+    return bool(residuals.norm() <= tolerance * values.norm() + rounding)
 
 
 def _spans(layer: Layer, part: Spectrum) -> bool:

@@ -64,10 +64,12 @@ class Responses:
 
     def labels(self, count: int) -> Sequence[str]:
         """For the `count` filters."""
-        if isinstance(self.filters, Spectrum):
+        if isinstance(spectrum := self.filters, Spectrum):
             return [
-                f"filter {j}.{i}, λ = {value:+.3g}"
-                for j, values in enumerate(self.filters.eigenvalues.tolist())
+                f"{label}, filter {i}, λ = {value:+.3g}"
+                for label, values in zip(
+                    spectrum.labels, spectrum.eigenvalues.tolist(), strict=True
+                )
                 for i, value in enumerate(values)
             ]
         return [f"channel {c}" for c in (range(count) if self.filters is None else self._chosen)]

@@ -45,6 +45,15 @@ def as_indices(name: str, indices: int | Indices, size: int, device: torch.devic
     return torch.where(tensor < 0, tensor + size, tensor)
 
 
+def as_filter_indices(name: str, indices: Indices, eigenvalues: Tensor) -> Tensor:
+    """[m, k], for eigenvalues [m, r], from indices [m, k] or [k]."""
+    count, rank = eigenvalues.shape
+    tensor = as_indices(name, indices, rank, eigenvalues.device)
+    if tensor.dim() == 0 or tensor.shape[:-1] not in ((), (count,)):
+        raise ValueError(f"{name} must have shape [k] or [{count}, k]; got {list(tensor.shape)}")
+    return tensor.expand(count, tensor.shape[-1])
+
+
 def as_count(name: str, value: Any) -> int:
     if not hasattr(value, "__index__") or isinstance(value, bool):
         raise TypeError(f"{name} must be an int; got {value!r}")

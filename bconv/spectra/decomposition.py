@@ -13,7 +13,7 @@ from bconv.spectra.forms import Forms
 from bconv.spectra.largest import check_top_fit, top_pairs
 from bconv.spectra.patches import Layer, Patches, check_range, has_residual
 from bconv.spectra.scales import is_graded
-from bconv.spectra.spectrum import Spectrum
+from bconv.spectra.spectrum import Spectrum, marked
 
 # Entries this close to a filter's largest count as tied, so that rounding does not pick the sign.
 TIE = 1e-3
@@ -75,8 +75,10 @@ def decompose(
         None if each is None else each.detach().to(dtype, copy=True) for each in (mix, *extras)
     )
     precise = (values.detach(), vectors) if graded else None
-    residual = has_residual(layer)
-    return Spectrum(rounded, vectors.to(dtype), mix, window, residual, precise, linear, constants)
+    spectrum = Spectrum(
+        rounded, vectors.to(dtype), mix, window, has_residual(layer), precise, linear, constants
+    )
+    return marked(spectrum, is_hand_made=False)
 
 
 def _along(given: Forms, top: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor, bool]:

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from bconv.nn.edited import EditedLayer
-from bconv.spectra.arguments import Directions, Indices, as_count, as_indices, as_tensor
+from bconv.spectra.arguments import (
+    Directions,
+    Indices,
+    as_count,
+    as_filter_indices,
+    as_indices,
+    as_tensor,
+)
 from bconv.spectra.data import Data, moments
 from bconv.spectra.decomposition import decompose
 from bconv.spectra.forms import Forms
@@ -213,7 +220,7 @@ def _mask(filters: int | Indices, spectrum: Spectrum, is_whole: bool) -> Tensor:
         chosen[:, :count] = True
         return chosen
     if given.dtype != torch.bool:
-        return chosen.scatter_(1, spectrum.places("filters", given), True)
+        return chosen.scatter_(1, as_filter_indices("filters", given, chosen), True)
     if given.shape not in (chosen.shape, chosen.shape[1:]):
         raise ValueError(
             f"filters, as a mask, must have shape {list(chosen.shape[1:])} or "

@@ -1,7 +1,7 @@
 """A layer's eigenvalues and eigenfilters, and what they say about an input."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bconv.display import Displayed
-from bconv.spectra.arguments import Indices, as_count, as_indices
+from bconv.spectra.arguments import Indices, as_count, as_filter_indices, as_indices
 from bconv.spectra.data import Data, moments
 from bconv.spectra.patches import Patches
 from bconv.spectra.span import shared_span
@@ -38,6 +38,9 @@ class Spectrum(Displayed):
         eigenvalues: [m, r], at first by falling magnitude.
         directions: [m, C_out] or [m, C_out, h, w]; None stands for one per output channel.
         residual: whether the layer adds its input.
+        is_hand_made: whether it was built, or changed with `dataclasses.replace`, by other code
+            than `decompose`. Its filters then need not be eigenvectors, so `attribute` and `patch`
+            check them less strictly.
 
     Example:
         >>> layer, x = bconv.BConv2D(8, 16, 3), torch.randn(2, 8, 12, 12)
@@ -62,6 +65,8 @@ class Spectrum(Displayed):
     # What `reconstruct` adds to the product, if directions have extent or maps were folded in:
     linear: Tensor | None = None  # [m, C_in, K_h, K_w]: the residual, as one filter a direction
     constants: Tensor | None = None  # [m]: the share of the maps' biases
+    # No argument sets it, so `dataclasses.replace` resets it.
+    is_hand_made: bool = field(default=True, init=False)
 
     def __post_init__(self) -> None:
         shape = (*self.eigenvalues.shape, self.patches.size)
@@ -95,6 +100,22 @@ class Spectrum(Displayed):
         """The filters' constant terms, [m, r]. They are zero without biases."""
         return self.patches.biases(self.vectors)
 
+    @property
+    def labels(self) -> list[str]:
+        """A name for each direction: "channel 24" if all are single channels, or "direction 0".
+
+        Example:
+            >>> bconv.decompose(bconv.FCBilinear(8, 32))[[24, 16]].labels
+            ['channel 24', 'channel 16']
+        """
+        if self.directions is None:
+            return [f"channel {number}" for number in range(len(self))]
+        if self.directions.dim() == 2 and len(self):
+            channels = self.directions.argmax(1)
+            if (self.directions == F.one_hot(channels, self.directions.shape[1])).all():
+                return [f"channel {number}" for number in channels.tolist()]
+        return [f"direction {number}" for number in range(len(self))]
+
     def __repr__(self) -> str:
         return f"Spectrum(filters={list(self.filters.shape)}, dtype={self.vectors.dtype})"
 
@@ -123,9 +144,9 @@ class Spectrum(Displayed):
 
     def take(self, indices: Indices) -> "Spectrum":
         """The filters at `indices`: [k] for all directions alike, or [m, k]."""
-        places = self.places("indices", indices)
-        rows = torch.arange(len(self), device=places.device)[:, None]
-        return self._select((rows, places))
+        columns = as_filter_indices("indices", indices, self.eigenvalues)
+        rows = torch.arange(len(self), device=columns.device)[:, None]
+        return self._select((rows, columns))
 
     def moments(self, data: Data) -> tuple[Tensor, Tensor]:
         """The mean and the variance of each filter's contribution, both [m, r] in float64.
@@ -165,7 +186,10 @@ class Spectrum(Displayed):
     def _select(self, index: Any, **changes: Any) -> "Spectrum":
         precise = self.precise and (self.precise[0][index], self.precise[1][index])
         values, vectors = self.eigenvalues[index], self.vectors[index]
-        return replace(self, eigenvalues=values, vectors=vectors, precise=precise, **changes)
+        return self._replace(eigenvalues=values, vectors=vectors, precise=precise, **changes)
+
+    def _replace(self, **changes: Any) -> "Spectrum":
+        return marked(replace(self, **changes), is_hand_made=self.is_hand_made)
 
     def unrounded(self) -> tuple[Tensor, Tensor]:
         """The eigenvalues and vectors as exactly as they are known, without a gradient.
@@ -182,15 +206,6 @@ class Spectrum(Displayed):
             for exact, rounded in zip(self.precise, shown, strict=True)
         )
         return values, vectors
-
-    def places(self, name: str, indices: Indices) -> Tensor:
-        """Checked filter indices, as [m, k]."""
-        places = as_indices(name, indices, self.eigenvalues.shape[1], self.vectors.device)
-        if places.dim() == 0 or places.shape[:-1] not in ((), (len(self),)):
-            raise ValueError(
-                f"{name} must have shape [k] or [{len(self)}, k]; got {list(places.shape)}"
-            )
-        return places.expand(len(self), places.shape[-1])
 
     def extremes(self) -> Tensor:
         """[m, 2]: the indices of the highest and of the lowest eigenvalue."""
@@ -262,7 +277,7 @@ class Spectrum(Displayed):
 
     def detach(self) -> "Spectrum":
         """Cut loose from the layer's autograd graph."""
-        return replace(self, eigenvalues=self.eigenvalues.detach())
+        return self._replace(eigenvalues=self.eigenvalues.detach())
 
     def to(self, target: torch.device | torch.dtype | str) -> "Spectrum":
         """On another device, or in another dtype. Float64 shows all digits of a `precise` copy."""
@@ -276,7 +291,7 @@ class Spectrum(Displayed):
             precise = exact_values, exact_vectors
             values = values - values.detach() + exact_values.to(values)
             vectors = exact_vectors.to(vectors)
-        return replace(self, eigenvalues=values, vectors=vectors, precise=precise, **moved)
+        return self._replace(eigenvalues=values, vectors=vectors, precise=precise, **moved)
 
     def save(self, path: FilePath) -> None:
         """Writes a safetensors file. A failed save leaves an older file whole."""
@@ -287,7 +302,7 @@ class Spectrum(Displayed):
             is_spatial or any(self.patches.skip) or self._by_direction().keys() - {"directions"}
         ):
             del patches["skip"]
-        layer = {"patches": patches, "residual": self.residual}
+        layer = {"patches": patches, "residual": self.residual, "hand_made": self.is_hand_made}
         FORMAT.save(path, self._tensors(), {"layer": json.dumps(layer)})
 
     @staticmethod
@@ -302,7 +317,8 @@ class Spectrum(Displayed):
             extras, precise = (tensors.get("linear"), tensors.get("constants")), None
             if "precise_vectors" in tensors:
                 precise = tensors["precise_eigenvalues"], tensors["precise_vectors"]
-            return Spectrum(*arrays, patches, layer["residual"], precise, *extras)
+            spectrum = Spectrum(*arrays, patches, layer["residual"], precise, *extras)
+            return marked(spectrum, is_hand_made=layer.get("hand_made", False))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} does not hold a whole spectrum: {error!r}") from error
 
@@ -312,3 +328,9 @@ class Spectrum(Displayed):
             values, vectors = self.unrounded()
             tensors |= {"precise_eigenvalues": values, "precise_vectors": vectors}
         return tensors | self._by_direction()
+
+
+def marked(spectrum: Spectrum, *, is_hand_made: bool) -> Spectrum:
+    """Sets that field of a new spectrum, and returns it."""
+    object.__setattr__(spectrum, "is_hand_made", is_hand_made)
+    return spectrum

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import pytest
@@ -154,6 +155,35 @@ def test_a_part_from_earlier_weights_or_over_another_layers_whole_map_is_refused
     model[0].reset_parameters()
     with pytest.raises(ValueError, match="filters are not those"):
         bconv.attribute(model, x, baseline, first).filters("0", stale)
+
+
+@pytest.mark.parametrize("kind", ["ours", "plain", "wide"])
+@pytest.mark.parametrize("along", [False, True], ids=["channels", "directions"])
+@pytest.mark.parametrize("top", [1, None])
+def test_a_nearby_checkpoints_spectrum_is_refused(kind, along, top, tmp_path):
+    model, (x, _), (name, _) = two_alike(kind)
+    layer = bconv.find_bilinear(model, x)[name]
+    spectrum = bconv.decompose(layer, torch.randn(2, len(layer.weight_u)) if along else None)
+    (spectrum if top is None else spectrum.top(top)).save(tmp_path / "old")
+    part = bconv.Part(name, filters=bconv.Spectrum.load(tmp_path / "old"))
+    for dtype in (torch.float32, torch.float64):
+        same = bconv.Part(name, filters=part.filters.to(dtype))
+        bconv.patch(copy.deepcopy(model).to(dtype), x.to(dtype), same)
+    bconv.patch(copy.deepcopy(model).bfloat16(), x.bfloat16(), part)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter *= 1 + 0.01 * torch.randn_like(parameter)
+    with pytest.raises(ValueError, match="with its present weights"):
+        bconv.patch(model, x, part)
+
+
+def test_a_hand_made_spectrum_stays_one(case, tmp_path):
+    model, _, _, a = case
+    own = bconv.decompose(model[0], torch.randn(2, 4), top=2)
+    replace(own, directions=own.directions.flip(0))[:1].detach().save(tmp_path / "control")
+    control = bconv.Spectrum.load(tmp_path / "control")
+    assert control.is_hand_made and not own[0].top(1).to(torch.float32).is_hand_made
+    assert a.filters("0", control).shape == (3, 1, 2)
 
 
 def test_a_gated_or_permuted_product_has_no_filters():

@@ -61,7 +61,7 @@ def test_a_crop_alone_gives_an_eigenfilters_activation():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2), BConv2D(4, 4, 3, bias=True))
     spectrum = decompose(model[2], torch.randn(2, 4), top=2)
     found = visualise_filters(model, "2", torch.randn(20, 3, 16, 16), spectrum, top=2, steps=20)
-    assert found.labels[3] == f"filter 1.1, λ = {spectrum.eigenvalues[1, 1]:+.3g}"
+    assert found.labels[3] == f"direction 1, filter 1, λ = {spectrum.eigenvalues[1, 1]:+.3g}"
     for i in range(4):
         crops = torch.cat([found.examples[i].flatten(0, 1), found.optimised[i]])
         expected = torch.cat([found.activations[i].flatten(), found.optimised_activations[i]])

@@ -179,3 +179,12 @@ def test_errors():
         form_similarity(s, s[:2])
     with pytest.raises(ValueError, match="filters of one shape"):
         form_similarity(s, decompose(BConv2D(2, 3, 3, bias=True)))
+
+
+def test_chosen_channels_keep_their_numbers(tmp_path):
+    layer = BConv2D(2, 32, 3)
+    decompose(layer)[[24, 16]].top(1).save(tmp_path / "two")
+    chosen = Spectrum.load(tmp_path / "two")
+    assert chosen.labels == ["channel 24", "channel 16"]
+    assert chosen[1].labels == ["channel 16"] and chosen[:0].labels == []
+    assert decompose(layer, 2 * torch.eye(32)[3:5]).labels == ["direction 0", "direction 1"]
