@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from bconv.agents.device import first_weight
 from bconv.agents.impala import Bimpala, ReluImpala, SwigluImpala
 from bconv.agents.structure import (
     check_registered,
@@ -84,7 +85,7 @@ def restored(
     loose = {k.removeprefix(_LOOSE): t for k, t in tensors.items() if k.startswith(_LOOSE)}
     places = [_place_of(key, into) for key in loose]
     fill(into, {key: tensor for key, tensor in tensors.items() if not key.startswith(_LOOSE)})
-    weight = next(into.parameters(), torch.empty(0))
+    weight = first_weight(into)
     for (layer, name), tensor in zip(places, loose.values(), strict=True):
         own = getattr(layer, name, None)
         if not isinstance(own, Tensor):  # such as a mean, which is None until it is measured

@@ -20,7 +20,7 @@ from bconv.benchmark.ties import clear_of_the_kink
 from bconv.nn import BConv2D
 from bconv.ops.conv import ConvCall
 from bconv.spectra.memory import check_fits
-from bconv.train.device import Graphed
+from bconv.train.cuda_graphs import Graphed
 
 
 class Job(NamedTuple):

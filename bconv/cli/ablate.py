@@ -42,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{flags[1]} sets up the cheese probe, which --probe replaces")
     require_lab()
 
+    from bconv.agents.device import device_of
     from bconv.report.ablation_table import ablation_table
     from bconv.storage import cache_folder
     from bconv.study.ablation import ablate
@@ -49,7 +50,6 @@ def run(arguments: argparse.Namespace) -> None:
     from bconv.study.probes import Probe
     from bconv.study.protocol import cheese_probe
     from bconv.study.targets import TargetSpec
-    from bconv.train.device import device_of
     from bconv.train.ranks import joined
 
     checkpoint = load_agent(arguments)

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bconv.cli.common import require_lab
+from bconv.cli.common import import_from_here, require_lab
 from bconv.cli.train import add_run_arguments, figures, given_settings, title
 from bconv.study.sweep_plan import VARIED, SweepPlan
 from bconv.train.config import TrainConfig
@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, help="the folder for the runs and the curves")
     for name in ("games", "architectures"):
         add(f"--{name}", nargs="+", metavar="NAME", help=f"({' '.join(getattr(SweepPlan, name))})")
+    meaning = "your own agents, trained beside the --architectures that you name"
+    add("--agent", dest="agents", nargs="+", action="extend", metavar="MODULE:NAME", help=meaning)
     meaning = f"runs of each, with seeds 0 to N − 1 ({SweepPlan.seeds})"
     add("--seeds", type=int, default=SweepPlan.seeds, metavar="N", help=meaning)
     meaning = "runs that train at once on each device (1 on the CPU; up to 4 on a GPU)"
@@ -35,12 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     out, settings = arguments.out, given_settings(arguments)
-    # --env and --agent each take the place of a single default.
+    agents = [agent for agent in arguments.agents or () if agent]
+    import_from_here(*agents)
+    # --env takes the place of TrainConfig's one default game.
     games = arguments.games or ([TrainConfig.game] if arguments.env else SweepPlan.games)
-    architectures = arguments.architectures or (
-        [TrainConfig.architecture] if arguments.agent else SweepPlan.architectures
-    )
-    plan = SweepPlan(games, architectures, arguments.seeds, settings)
+    architectures = arguments.architectures or (() if agents else SweepPlan.architectures)
+    plan = SweepPlan(games, architectures, arguments.seeds, settings, agents)
     require_lab()
 
     from bconv.report.learning_curves import final_table, plot_learning_curves

@@ -57,9 +57,9 @@ def add_run_arguments(parser: argparse.ArgumentParser, omit: Collection[str] = (
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     if not arguments.save_every >= 0:
         raise ValueError(f"--save-every must be at least 0; got {arguments.save_every}")
-    import_from_here(arguments.agent, arguments.env)
     names = ["preset", *(setting.name for setting in fields(TrainConfig))]
     values = {name: getattr(arguments, name, None) for name in names}
+    import_from_here(*(values[name] for name in REPLACED_BY))
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -2,19 +2,37 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Categorical
 
 from bconv.agents import Checkpoint
+from bconv.agents.device import device_of
 from bconv.envs.factories import find, name_of
 from bconv.envs.vector import Spaces
 from bconv.storage import FilePath
 
 _TRIAL_FRAMES = 3
+
+
+def call_agent(agent: Callable[[Tensor], Any], frames: Tensor) -> Any:
+    """The agent's outputs, with its logits in the place of a `Categorical` that it returns."""
+    try:
+        outputs = agent(frames)
+    except ValueError as error:
+        # A distribution refuses NaN as it is made, and torch has no error class for that.
+        if "of distribution Categorical" in str(error):
+            cause = str(error).partition(", but found")[0]
+            raise FloatingPointError(f"the agent's policy is NaN or invalid: {cause}") from error
+        raise
+    match outputs:
+        case (Categorical() as policy, *others):
+            return policy.logits, *others
+    return outputs
 
 
 def build_agent(agent: Any, spaces: Spaces) -> nn.Module:
@@ -49,11 +67,11 @@ def check_fit(agent: nn.Module, spaces: Spaces) -> None:
     count, frames = _TRIAL_FRAMES, _trial_frames(agent, spaces)
     duty = (
         f"the agent must map {spaces.dtype} frames {list(frames.shape)} to a pair of logits "
-        f"{[count, spaces.actions]} and values {[count]}"
+        f"{[count, spaces.actions]}, or a Categorical, and values {[count]}"
     )
     try:
         with torch.no_grad(), in_eval_mode(agent):
-            outputs = agent(frames)
+            outputs = call_agent(agent, frames)
     except Exception as error:  # the user's code
         raise ValueError(f"{duty}; it raised {error!r}") from error
     parts = outputs if isinstance(outputs, tuple | list) else [outputs]
@@ -74,7 +92,7 @@ def check_learning(agent: nn.Module, spaces: Spaces) -> None:
         raise ValueError("the agent has no weights to train")
     state = copy.deepcopy(agent.state_dict())
     try:
-        logits, values = agent(_trial_frames(agent, spaces))
+        logits, values = call_agent(agent, _trial_frames(agent, spaces))
         (logits.sum() + values.sum()).backward()
     except Exception as error:  # the user's code
         raise ValueError(
@@ -89,9 +107,8 @@ def check_learning(agent: nn.Module, spaces: Spaces) -> None:
 
 
 def _trial_frames(agent: nn.Module, spaces: Spaces) -> Tensor:
-    device = next(agent.parameters(), torch.empty(0)).device
     dtype = getattr(torch, spaces.dtype)
-    return torch.zeros(_TRIAL_FRAMES, *spaces.frame_shape, dtype=dtype, device=device)
+    return torch.zeros(_TRIAL_FRAMES, *spaces.frame_shape, dtype=dtype, device=device_of(agent))
 
 
 @contextmanager

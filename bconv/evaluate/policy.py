@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.distributions import Categorical
 
+from bconv.agents.device import device_of
 from bconv.envs.games import LARGEST_SEED
 from bconv.envs.maze_engine import Frames
 from bconv.envs.maze_paths import MOVES
-from bconv.evaluate.any_agent import in_eval_mode
+from bconv.evaluate.any_agent import call_agent, in_eval_mode
 
-Agent = Callable[[Tensor], tuple[Tensor, Tensor]]
+Agent = Callable[[Tensor], tuple[Tensor | Categorical, Tensor]]
 ACTIONS = len(MOVES)
 
 
@@ -22,8 +24,8 @@ class Policy:
     """An agent, and the way that its logits become actions.
 
     Args:
-        agent: maps frames [N, H, W, C] to logits [N, actions] and values; None acts uniformly.
-            A module plays in eval mode.
+        agent: maps frames [N, H, W, C] to logits [N, actions], or a `Categorical`, and values.
+            A module plays in eval mode. None acts uniformly.
         seed: fixes the actions drawn in each episode.
         greedy: take the likeliest action, instead of drawing one.
         actions: their number; ProcGen has 15.
@@ -68,9 +70,8 @@ class Policy:
         if self.agent is None:
             return torch.zeros(len(frames), self.actions, dtype=torch.float64)
         module = self.agent if isinstance(self.agent, nn.Module) else nn.Module()
-        weights = next(module.parameters(), None)
         with torch.no_grad(), in_eval_mode(module):
-            outputs = self.agent(torch.from_numpy(frames).to(getattr(weights, "device", "cpu")))
+            outputs = call_agent(self.agent, torch.from_numpy(frames).to(device_of(module)))
         if isinstance(outputs, Tensor) or outputs[0].shape != (len(frames), self.actions):
             raise ValueError(
                 f"the agent must return (logits, values), with logits [N, {self.actions}]"

@@ -11,7 +11,8 @@ _SIZE_COLUMNS = ("size", "levels", "success", "random", "shortest", "steps", "st
 
 def evaluation_table(evaluation: Evaluation) -> str:
     actions = "greedy" if evaluation.greedy else "sampled"
-    title = ", ".join(filter(None, [evaluation.game, evaluation.mode, f"on {evaluation.engine}"]))
+    engine = evaluation.engine and f"on {evaluation.engine}"
+    title = ", ".join(filter(None, [evaluation.game, evaluation.mode, engine]))
     parts = [f"{title}; actions {actions}; 95% intervals"]
     for name, comparison in evaluation.sets.items():
         rows = [["agent", *_cells(comparison.agent)], ["random", *_cells(comparison.random)]]

@@ -1,5 +1,6 @@
 """A sweep's learning curves, as a figure and as a table of their ends."""
 
+import itertools
 import math
 
 import numpy as np
@@ -20,7 +21,8 @@ TITLES = {
     "unexplained_variance": "unexplained variance",
 }
 COLOURS = {"bimpala": "#2b6cb0", "bimpala-bias": "#2f855a", "relu": "#dd6b20", "swiglu": "#805ad5"}
-_OWN_COLOUR = "#1a202c"
+# For users' agents, in the order of their curves.
+_OWN_COLOURS = ("#1a202c", "#c53030", "#00a3c4", "#b7791f", "#d53f8c", "#718096")
 # Before the first rewards, the returns have next to no variance and the ratio is huge.
 _HIGHEST_VARIANCE = 2.0
 # These games pay once, on success. Only FruitBot can take points away.
@@ -33,6 +35,7 @@ def plot_learning_curves(results: Curves) -> Figure:
     games = list(dict.fromkeys(curve.game for curve in results.curves))
     figure = Figure(figsize=(11, 1.1 + 2.2 * len(games)), layout="constrained")
     panels = figure.subplots(len(games), len(FIGURES), sharex=True, squeeze=False)
+    colours = _colours(results)
     for game, row in zip(games, panels, strict=True):
         curves = [curve for curve in results.curves if curve.game == game]
         short = [c for c in curves if c.finished_seeds < c.seeds]
@@ -40,13 +43,12 @@ def plot_learning_curves(results: Curves) -> Figure:
         row[0].set_ylabel("\n".join([game, *notes]))
         for name, axes in zip(FIGURES, row, strict=True):
             for curve in curves:
-                _draw(axes, curve, _points(results, curve, name))
+                _draw(axes, curve, _points(results, curve, name), colours[curve.architecture])
             _style(axes, name, curves[0].steps[-1])
     for name, top, bottom in zip(FIGURES, panels[0], panels[-1], strict=True):
         top.set_title(TITLES[name], fontsize=11)
         bottom.set_xlabel("environment steps")
-    names = dict.fromkeys(curve.architecture for curve in results.curves)
-    keys = [Line2D([], [], color=_colour(name), label=name) for name in names]
+    keys = [Line2D([], [], color=colour, label=name) for name, colour in colours.items()]
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
     figure.supxlabel(_caption(results), fontsize=9, color="#4a5568")
     return figure
@@ -71,8 +73,10 @@ def _caption(results: Curves) -> str:
     return f"{spread if seeds > 1 else 'One seed, so no intervals'}; {played}."
 
 
-def _colour(architecture: str) -> str:
-    return COLOURS.get(architecture, _OWN_COLOUR)
+def _colours(results: Curves) -> dict[str, str]:
+    names = dict.fromkeys(curve.architecture for curve in results.curves)
+    own = itertools.cycle(_OWN_COLOURS)
+    return {name: COLOURS.get(name) or next(own) for name in names}
 
 
 def _points(results: Curves, curve: Curve, name: str) -> list[Estimate | None]:
@@ -88,11 +92,10 @@ def _points(results: Curves, curve: Curve, name: str) -> list[Estimate | None]:
     return [point and point.within(least, most) for point in curve.points[name]]
 
 
-def _draw(axes: Axes, curve: Curve, points: list[Estimate | None]) -> None:
+def _draw(axes: Axes, curve: Curve, points: list[Estimate | None], colour: str) -> None:
     known = [(s, p) for s, p in zip(curve.steps, points, strict=True) if p]
     rows = [(steps, point.value, point.low, point.high) for steps, point in known]
     steps, mean, low, high = np.array(rows, np.float64).reshape(-1, 4).T
-    colour = _colour(curve.architecture)
     axes.plot(steps, mean, color=colour, marker="." if len(steps) < 10 else None)
     axes.fill_between(steps, low, high, color=colour, alpha=0.18, linewidth=0)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from bconv.agents.device import device_of
 from bconv.envs.maze_engine import Frames
 from bconv.records import Record
 from bconv.spectra import Spectrum
@@ -13,7 +14,6 @@ from bconv.study.layers import as_batch, evaluating, logits_of
 from bconv.study.passes import layer_input
 from bconv.study.readout import Readout
 from bconv.study.scales import centred, scaled_spectrum
-from bconv.train.device import device_of
 
 
 @dataclass(frozen=True)

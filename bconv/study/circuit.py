@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bconv.agents.device import device_of
 from bconv.circuits import Attribution, Part, attribute, patch
 from bconv.envs.maze import Maze
 from bconv.evaluate import Episode, Policy
@@ -19,7 +20,6 @@ from bconv.study.forks import Forks
 from bconv.study.layers import bilinear_convolutions, evaluating, logits_of
 from bconv.study.scales import random_rotation
 from bconv.study.steering import STEP_LIMIT
-from bconv.train.device import device_of
 from bconv.train.trainer import derived_seed
 
 # The circuit's size, fixed beforehand so that its graph can be read.

@@ -49,7 +49,7 @@ class Curves(Record):
     FORMAT = "bconv-curves"
     NOUN = "a sweep's curves"
 
-    settings: dict[str, Any]  # those that all runs share
+    settings: dict[str, Any]  # those that the runs share; "agent" lists the user's agents
     curves: list[Curve]
 
 

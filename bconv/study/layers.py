@@ -10,13 +10,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from bconv.agents.device import device_of
 from bconv.envs.maze_engine import Frames
 from bconv.evaluate.any_agent import in_eval_mode
 from bconv.evaluate.policy import ACTIONS
 from bconv.internals import uncompiled, version
 from bconv.nn import BConv2D, FCBilinear
 from bconv.spectra.patches import Layer
-from bconv.train.device import device_of
 
 MAZE_FRAME = (64, 64, 3)
 # Set during bconv's own trial passes, since a user's intervention may be made for another batch.

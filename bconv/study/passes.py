@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bconv.agents.device import device_of
 from bconv.envs.maze_engine import Frames
 from bconv.study.layers import (
     as_batch,
@@ -16,7 +17,6 @@ from bconv.study.layers import (
     layer_names,
     output_shapes,
 )
-from bconv.train.device import device_of
 
 _FRAMES_PER_PASS = 128
 # `layer_outputs` holds outputs as large together as this many of the largest.

@@ -12,12 +12,12 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 from torch import Tensor, nn
 
+from bconv.agents.device import device_of
 from bconv.envs.maze import Maze
 from bconv.evaluate.walks import Position, Views
 from bconv.study.interventions import replaced_forward
 from bconv.study.layers import LayerCall, evaluating, maze_logits, trace_calls
 from bconv.study.passes import Tap, empty_rows, read
-from bconv.train.device import device_of
 
 _MOST_TRIALS = 8
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from bconv.agents.device import device_of
 from bconv.envs.maze_engine import Frames
 from bconv.nn import FCBilinear
 from bconv.study.layers import (
@@ -18,7 +19,6 @@ from bconv.study.layers import (
     without_interventions,
 )
 from bconv.study.scales import centred
-from bconv.train.device import device_of
 
 
 @dataclass(frozen=True, eq=False)

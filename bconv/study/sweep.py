@@ -1,4 +1,4 @@
-"""Trains games × architectures × seeds. The same sweep, run again, goes on where it stopped."""
+"""Trains the runs of a sweep. The same sweep, run again, goes on where it stopped."""
 
 import functools
 import warnings
@@ -18,11 +18,12 @@ from bconv.study.sweep_plan import MOST_JOBS, VARIED, SweepPlan
 from bconv.train.config import TrainConfig
 from bconv.train.device import choose_device
 from bconv.train.folder import RunFolder
+from bconv.train.forward import DivergedError
 from bconv.train.jobs import choose_jobs
 from bconv.train.memory import check_memory
-from bconv.train.ranks import Ranks, joined
-from bconv.train.run import Run, open_run, resumed_config
-from bconv.train.trainer import DivergedError
+from bconv.train.ranks import ALONE, Ranks, joined
+from bconv.train.run import Run, open_run
+from bconv.train.start import Request, resumed_config
 from bconv.train.workers import run_all
 
 # Their defaults depend on the release or the machine, so new runs take them from the sweep's first.
@@ -113,7 +114,9 @@ def read_curves(plan: SweepPlan, out: Path) -> Curves:
         Curve.across(group[0], [_folder(out, config).read_metrics() for config in group])
         for group in seeds.values()
     ]
+    # The first run is an architecture's, if there is any, and so has the sizes that were given.
     shared = {k: v for k, v in asdict(configs[0]).items() if k not in VARIED}
+    shared["agent"] = " ".join(plan.agents)
     for name in _INHERITED:
         if len(values := sorted({getattr(config, name) for config in configs})) > 1:
             warnings.warn(f"the curves mix runs whose {name} differs: {values}", stacklevel=1)
@@ -130,7 +133,10 @@ def _unfinished(plan: SweepPlan, out: Path, device: torch.device, jobs: int) -> 
     configs = [c for c in _configs(plan, out) if _folder(out, c).saved_steps() < c.total_steps]
     for config in {(c.architecture, c.engine): c for c in configs}.values():
         require_engine(config.engine)
-        check_memory(config, device, jobs=min(jobs, len(configs)))
+        request = Request(asdict(config))
+        check_memory(config, device, jobs=min(jobs, len(configs)), spaces=request.spaces)
+        if config.agent or config.env:
+            request.start(config, ALONE)  # makes the agent, and tries it on the frames
     return configs
 
 

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from bconv.agents.device import device_of
 from bconv.nn import BConv2D, FCBilinear, ReluConv2D, Stem
 from bconv.ops.gpu.frozen import FrozenWeights, frozen_weights
-from bconv.train.device import Forward, Graphed, device_of
+from bconv.train.cuda_graphs import Graphed
+from bconv.train.forward import Forward
 
 # Autocast would narrow all of their parameters in every call. Other layers' stay as they are.
 _AUTOCAST_LAYERS = (nn.Conv2d, nn.Linear, BConv2D, FCBilinear, ReluConv2D, Stem)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bconv.evaluate.any_agent import in_eval_mode
+from bconv.evaluate.any_agent import call_agent, in_eval_mode
 from bconv.internals import tree_map_only
 
 
@@ -29,7 +29,7 @@ def hidden_weights(agent: nn.Module, frames: Tensor) -> set[str]:
     with ExitStack() as stack, torch.enable_grad(), in_eval_mode(agent):
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(watch))
-        nodes = [output.grad_fn for output in agent(frames)]
+        nodes = [output.grad_fn for output in call_agent(agent, frames)]
     seen = set()
     while nodes:
         if (node := nodes.pop()) in makers:

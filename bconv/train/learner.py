@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bconv.agents.device import device_of
 from bconv.internals import add_to_each
 from bconv.train.config import MOST_SAMPLES, TrainConfig
-from bconv.train.device import Graphed, at_precision, device_of, upload
+from bconv.train.cuda_graphs import Graphed
+from bconv.train.device import upload
+from bconv.train.forward import at_precision
 from bconv.train.optimiser import Optimiser
 from bconv.train.ranks import Ranks
 

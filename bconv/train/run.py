@@ -19,6 +19,7 @@ from bconv.train.collapse import CollapseWatch
 from bconv.train.config import SAVE_SECONDS, TrainConfig
 from bconv.train.device import choose_device
 from bconv.train.folder import RunFolder
+from bconv.train.forward import DivergedError
 from bconv.train.games import make_games
 from bconv.train.imitation import Imitation
 from bconv.train.memory import check_memory
@@ -26,8 +27,8 @@ from bconv.train.metrics import ACTIVITIES, Metrics
 from bconv.train.ppo import PPO
 from bconv.train.ranks import ALONE, Ranks, joined
 from bconv.train.snapshot import Snapshot
-from bconv.train.start import Request, Start, resumed_config as resumed_config, stage_of
-from bconv.train.trainer import DivergedError, Trainer, derived_seed
+from bconv.train.start import Request, Start, stage_of
+from bconv.train.trainer import Trainer, derived_seed
 
 METHODS: dict[str, type[Trainer]] = {"ppo": PPO, "imitate": Imitation}
 
@@ -46,9 +47,9 @@ def train(
 
     Args:
         out: the run's folder.
-        agent: a module that maps frames [N, H, W, C] to logits [N, actions] and values [N], and is
-            trained in place; or a function or class that makes one; or the `module:name` of that.
-            By default, the setting `architecture` names one of bconv's.
+        agent: a module that maps frames [N, H, W, C] to logits [N, actions] or a `Categorical`, and
+            values [N]. It is trained in place. Or a function or class that makes one, or the
+            `module:name` of that. By default, the setting `architecture` names one of bconv's.
         env: a Gymnasium ID, or a function that makes an environment. It must observe images and
             have discrete actions. By default, the setting `game` names one of ProcGen's.
         preset: "fast" takes the place of the published settings.

@@ -14,13 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from bconv.agents.device import device_of
 from bconv.envs.games import LARGEST_SEED
 from bconv.envs.vector import Environments
 from bconv.evaluate.any_agent import in_eval_mode
 from bconv.train.actor import Actor
 from bconv.train.clock import Clock
 from bconv.train.config import TrainConfig
-from bconv.train.device import Forward, device_of, in_passes
+from bconv.train.forward import DivergedError, Forward, in_passes
 from bconv.train.hidden_weights import hidden_weights
 from bconv.train.learner import Learner, Losses
 from bconv.train.metrics import ACTIVITIES, Metrics
@@ -29,10 +30,6 @@ from bconv.train.returns import Episode, Scoreboard
 from bconv.train.rollout import Collector, Rollout
 
 _LOSS_FIGURES = ("gradient_norm", "policy_loss", "value_loss", "entropy")
-
-
-class DivergedError(RuntimeError):
-    """The loss, its gradient or the agent's output is no longer finite."""
 
 
 def derived_seed(*parts: int) -> int:

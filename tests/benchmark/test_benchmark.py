@@ -17,7 +17,7 @@ from bconv.benchmark.results import CaseResult, Measurement, Results
 from bconv.benchmark.setting import Setting
 from bconv.benchmark.timer import interleaved_seconds, measure
 from bconv.train.config import TrainConfig
-from bconv.train.device import Graphed
+from bconv.train.cuda_graphs import Graphed
 from bconv.train.games import GROUPS
 from tests.train.test_device import Tape
 

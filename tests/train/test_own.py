@@ -12,17 +12,23 @@ from gymnasium import spaces
 from minigrid.wrappers import RGBImgPartialObsWrapper
 from PIL import Image
 from torch import nn
+from torch.distributions import Categorical, Normal
 
 from bconv import Bimpala, load
 from bconv.agents import Checkpoint, Stage, make_agent
 from bconv.agents.impala import ARCHITECTURES
 from bconv.cli import main
+from bconv.envs.games import Levels
 from bconv.envs.gymnasium import TEST_SEEDS, TRAINING_SEEDS, GymnasiumEnv
-from bconv.evaluate import Policy, evaluate_env
+from bconv.evaluate import Policy, evaluate_env, play_levels
+from bconv.report.learning_curves import plot_learning_curves
+from bconv.study.curves import Curves
 from bconv.train.clock import Clock
+from bconv.train.forward import DivergedError
 from bconv.train.hidden_weights import hidden_weights
 from bconv.train.run import open_run, train
 from bconv.train.snapshot import Snapshot
+from tests.nn.user_models import PaperBimpala
 from tests.train.own import MINIGRID, Agent, Lamps
 from tests.train.support import SMALL_AGENT, flags, outcome, weights
 
@@ -159,8 +165,23 @@ def test_a_sweep_of_an_agent_in_the_current_folder(tmp_path, monkeypatch, capsys
     assert main([*command, "--seeds=1"]) == main([*command, "--seeds=2"]) == 0
     assert "2 of 2" in capsys.readouterr().out
     assert [path.name for path in sorted(tmp_path.glob("out/Lamps/Mine/*"))] == ["seed0", "seed1"]
-    assert main([*command, "--architectures", "relu"]) == 1
-    assert "agent takes the place of architecture" in capsys.readouterr().err
+    assert main([*command, "--width=8"]) == 1
+    assert "agent takes the place of width" in capsys.readouterr().err
+
+    # The same sweep grows by an architecture, to which alone the sizes apply, and by an agent.
+    done = (tmp_path / "out/Lamps/Mine/seed0/checkpoint.safetensors").stat().st_mtime_ns
+    more = ["--architectures=relu", *flags(SMALL_AGENT), "--agent=tests.train.own:Agent"]
+    assert main([*command, "--seeds=1", *more]) == 0
+    assert (tmp_path / "out/Lamps/Mine/seed0/checkpoint.safetensors").stat().st_mtime_ns == done
+    assert load(tmp_path / "out/Lamps/relu/seed0").width == SMALL_AGENT["width"]
+    results = Curves.load(tmp_path / "out/curves.json")
+    finished = {curve.architecture: curve.finished_seeds for curve in results.curves}
+    assert finished == {"relu": 1, "Mine": 1, "Agent": 1}
+    assert results.settings["agent"] == "my_nets:Mine tests.train.own:Agent"
+    assert results.settings["width"] == SMALL_AGENT["width"]
+    (legend,) = plot_learning_curves(results).legends
+    assert [text.get_text() for text in legend.get_texts()] == list(finished)
+    assert len({line.get_color() for line in legend.get_lines()}) == 3
 
 
 def test_what_a_run_names_is_not_imported(tmp_path, monkeypatch):
@@ -215,6 +236,9 @@ class Returns(nn.Linear):
         ({"agent": Plain(lambda x, v: (x.softmax(1), v))}, "returns probabilities"),
         ({"agent": Plain(lambda x, v: (x.tanh().mul_(2), v))}, "backward pass.* inplace"),
         ({"agent": Plain(lambda x, v: (x.detach(), v.detach()))}, "backward pass"),
+        ({"agent": Plain(lambda x, v: (Normal(x, 1), v))}, "returned Normal and"),
+        ({"agent": Plain(lambda x, v: (Categorical(logits=x[:, :2]), v))}, r"returned \[3, 2\]"),
+        ({"agent": Plain(lambda x, v: (Categorical(x.new_tensor([2, -1])), v))}, "Simplex"),
         ({"agent": "Agent"}, "as module:name"),
         ({"agent": "tests.train.own:Nothing"}, "as module:name"),
         ({"agent": "tests.train.own:SHARED"}, "as module:name"),
@@ -310,6 +334,44 @@ def test_frozen_and_unused_weights_stay_as_they_are(tmp_path, optimiser):
     train(tmp_path, agent=agent, env=Lamps, optimiser=optimiser, **BRIEF)
     same = {name for name, w in agent.named_parameters() if torch.equal(w, before[name])}
     assert same == {"eyes.weight", "decoder.weight", "decoder.bias"}
+
+
+@pytest.mark.parametrize("optimiser", ["adam", "muon"])
+def test_a_categorical_trains_and_plays_as_its_logits_do(tmp_path, optimiser):
+    finishes = {
+        "logits": lambda x, v: (x, v),
+        "distribution": lambda x, v: (Categorical(logits=x), v),
+        "probabilities": lambda x, v: [Categorical(probs=x.softmax(1)), v],
+    }
+    settings = BRIEF | {"env": Lamps, "optimiser": optimiser, "learning_rate": 1e-2}
+    plain, *others = (
+        train(tmp_path / name, agent=partial(Plain, finish), **settings)
+        for name, finish in finishes.items()
+    )
+    for agent in others:
+        torch.testing.assert_close(weights(agent), weights(plain), rtol=1e-3, atol=1e-4)
+        assert evaluate_env(Policy(agent), Lamps, 8) == evaluate_env(Policy(plain), Lamps, 8)
+
+
+def test_the_papers_agent_trains_resumes_and_plays(tmp_path):
+    settings = BRIEF | {"agent": partial(PaperBimpala, 3, 4, 8), "steps": 32, "precision": "bf16"}
+    train(tmp_path, **settings)
+    train(tmp_path, **settings | {"steps": 64}, resume=True)
+    agent = load(tmp_path, into=PaperBimpala(3, 4, 8))
+    assert len(play_levels(Policy(agent), Levels("starpilot"), 1)) == 1
+
+
+def test_a_categorical_of_nan_is_a_diverged_run(tmp_path):
+    agent = Plain(lambda x, v: (Categorical(logits=x), v))
+    settings = {"agent": agent, "env": Lamps, "envs": 2, "rollout": 8}
+    with open_run(tmp_path, settings, device="cpu") as run:
+        updates = run.updates()
+        next(updates)
+        agent.heads.bias.data[0] = torch.nan
+        with pytest.raises(DivergedError, match="update 2: the agent's output is not finite"):
+            next(updates)
+    with pytest.raises(FloatingPointError, match="NaN or invalid"):
+        play_levels(Policy(agent), GymnasiumEnv(Lamps), 1)
 
 
 def test_the_trial_leaves_the_agent_as_it_was(tmp_path):

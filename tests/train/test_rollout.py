@@ -10,7 +10,8 @@ from bconv.nn import BConv2D
 from bconv.train import games, rollout
 from bconv.train.actor import Actor
 from bconv.train.clock import Clock
-from bconv.train.device import Graphed, _Graph, at_precision
+from bconv.train.cuda_graphs import Graphed, _Graph
+from bconv.train.forward import at_precision
 from bconv.train.run import train
 from tests.train.support import SHORT, make_trainer, needs_gpu, outcome
 

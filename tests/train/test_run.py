@@ -10,8 +10,8 @@ from bconv.agents import Checkpoint, Stage, export
 from bconv.envs.games import Levels
 from bconv.train import ppo
 from bconv.train.folder import RunFolder
+from bconv.train.forward import DivergedError
 from bconv.train.run import open_run, train
-from bconv.train.trainer import DivergedError
 from tests.train.support import SHORT, outcome, weights
 
 CPU = {**SHORT, "device": "cpu"}
