@@ -1,4 +1,4 @@
-"""`make gpu-check`: all that needs a GPU, offline, in stages that each save their results."""
+"""Runs `make gpu-check`: all that needs a GPU, offline, in stages that save their results."""
 
 import argparse
 import itertools

@@ -67,12 +67,12 @@ def products_of(job: Job) -> Products | None:
         case "weight_gradient":
             steps = job.programs // len(a.partials) * cdiv(a.pixels, a.BLOCK_P)
             block, operand = a.BLOCK_K * a.BLOCK_P * a.BLOCK_COLUMNS, a.source.data
-        case "analyse":
+        case "forward_transform":
             steps = job.programs * cdiv(a.CHANNELS, a.BLOCK_C) * a.ACTIVATION.branches
-            block, operand = a.BLOCK_LINES * a.BLOCK_C * a.BLOCK_J * a.BLOCK_POINTS, a.spectrum
-        case "synthesise":
+            block, operand = a.BLOCK_LINES * a.BLOCK_C * a.BLOCK_J * a.BLOCK_POINTS, a.coefficients
+        case "inverse_transform":
             steps = job.programs * cdiv(a.GROUP, a.BLOCK_C) * a.OVERLAP * a.ACTIVATION.branches
-            block, operand = a.BLOCK_LINES * a.BLOCK_C * a.BLOCK_POINTS * a.BLOCK_J, a.spectrum
+            block, operand = a.BLOCK_LINES * a.BLOCK_C * a.BLOCK_POINTS * a.BLOCK_J, a.coefficients
         case "slide":
             steps = job.programs * a.source.height * a.PARTS * a.SLOTS
             block, operand = a.BLOCK_LINES * a.BLOCK_C * a.BLOCK_COLUMNS, a.packed

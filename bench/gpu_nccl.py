@@ -1,4 +1,4 @@
-"""A few PPO updates over NCCL, with a process on each of up to two GPUs. Takes cuda or cpu.
+"""Runs a few PPO updates over NCCL, on up to two GPUs. Its argument is cuda or cpu.
 
 NCCL lets no two processes share a GPU. With one, its calls still run beside the trainer's CUDA
 graphs, but nothing passes between devices. On the CPU two processes rehearse this over Gloo.
@@ -17,14 +17,14 @@ from bconv.agents import Bimpala
 from bconv.train.config import TrainConfig
 from bconv.train.games import make_games
 from bconv.train.ppo import PPO
-from bconv.train.ranks import Ranks, joined
+from bconv.train.ranks import Ranks, process_group
 
 CONFIG = TrainConfig(envs=8, rollout=8, epochs=1, minibatches=2, precision="bf16")
 UPDATES = 3
 
 
 class Reducing(Ranks):
-    """Calls the library even as the only process."""
+    """Ranks that call all_reduce even when there is only one process."""
 
     def average(self, tensor: Tensor) -> Tensor:
         dist.all_reduce(tensor)
@@ -35,7 +35,7 @@ def train(rank: int, count: int, kind: str, meeting: str) -> None:
     device = torch.device(kind, rank) if kind == "cuda" else torch.device(kind)
     backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
     dist.init_process_group(backend, meeting, rank=rank, world_size=count)
-    with joined(device):
+    with process_group(device):
         ranks = Reducing(rank, count)
         # So that NCCL's watchdog is at work while the graphs are captured.
         ranks.average(torch.ones(1, device=device))

@@ -1,4 +1,4 @@
-"""Where a training step of Bimpala spends its time. Takes a device, a precision and a path.
+"""Profiles a training step of Bimpala. Its arguments are a device, a precision and a path.
 
 Prints the slowest kernels, and saves a trace there that Perfetto opens.
 """

@@ -1,4 +1,4 @@
-"""The stages of `make gpu-check`, most telling first. Each is one command."""
+"""Lists the stages of `make gpu-check`, the most informative first."""
 
 import os
 import shutil
@@ -60,6 +60,8 @@ _UNTIMED_IN_REHEARSAL = (
 
 @dataclass(frozen=True)
 class Stage:
+    """One command of `make gpu-check`, and how to run it."""
+
     command: list[str]
     # Whether what it prints is its result, rather than its log.
     prints_json: bool = False

@@ -1,4 +1,4 @@
-"""A sweep's steps a second, all runs together. Takes a device and a precision; prints JSON."""
+"""Measures a sweep's steps a second, as JSON. Its arguments are a device and a precision."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ from bconv.train.config import TrainConfig
 from bconv.train.run import Run
 
 RUNS, UPDATES = 4, 12
-# The trainer's float32 leaves torch's switches as they are, which allows TF32 in convolutions.
+# The trainer's float32 leaves torch's flags as they are, which allows TF32 in convolutions.
 TRAINER_PRECISIONS = {"bfloat16": "bf16", "tf32": "fp32"}
 TINY = {"kernel_size": 3, "width": 4, "hidden": 8, "envs": 4, "rollout": 8, "minibatches": 1}
 LOG = "times.txt"

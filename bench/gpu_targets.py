@@ -1,4 +1,4 @@
-"""The speeds that the GPU kernels aim for on an H100, against what the stages have saved."""
+"""Compares the stages' saved results with the speeds that the kernels aim for on an H100."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""The gates. To add one, name it in GATES and give it a case in `gate_and_chain`."""
+"""Defines the gates and their derivatives, once for all kernels.
+
+To add one, name it in GATES and give it a case in `gate_and_gradient`.
+"""
 
 from dataclasses import dataclass
 
@@ -10,18 +13,19 @@ GATES = ("none", "relu", "sigmoid", "silu", "gelu")
 
 @dataclass(frozen=True)
 class Activation:
-    """gate(u)·v of two branches, or gate(u) of one. Kernels take it as a constant."""
+    """A layer's nonlinearity: gate(u)·v or gate(u). Kernels take it as a constant."""
 
     gate: str = "none"
     branches: int = 1
 
     @property
     def is_identity(self) -> bool:
-        """Its gradient needs no saved branches."""
+        """Whether this is a plain convolution, whose gradient needs no saved branches."""
         return self.gate == "none" and self.branches == 1
 
     @property
     def is_curved(self) -> bool:
+        """Whether the gate's slope varies smoothly: a sigmoid, SiLU or GELU."""
         return self.gate not in ("none", "relu")
 
 
@@ -38,23 +42,23 @@ def _sigmoid(u: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def gate_and_chain(
+def gate_and_gradient(
     u: tl.tensor, grad: tl.tensor, ACTIVATION: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """gate(u) and grad·gate′(u). The compiler drops whichever is not used."""
     if ACTIVATION.gate == "relu":
-        value, chain = tl.where(u < 0, 0.0, u), tl.where(u <= 0, 0.0, grad)
+        value, gradient = tl.where(u < 0, 0.0, u), tl.where(u <= 0, 0.0, grad)
     elif ACTIVATION.gate == "sigmoid":
-        value, rest = _sigmoid(u)
-        chain = grad * (value * rest)
+        value, complement = _sigmoid(u)
+        gradient = grad * (value * complement)
     elif ACTIVATION.gate == "silu":
-        share, rest = _sigmoid(u)
-        value = u * share
-        chain = grad * (share + value * rest)
+        weight, complement = _sigmoid(u)
+        value = u * weight
+        gradient = grad * (weight + value * complement)
     elif ACTIVATION.gate == "gelu":
-        share = 0.5 + 0.5 * tl.erf(u * 0.7071067811865476)
-        value = u * share
-        chain = grad * (share + 0.3989422804014327 * u * tl.exp(-0.5 * u * u))
+        weight = 0.5 + 0.5 * tl.erf(u * 0.7071067811865476)
+        value = u * weight
+        gradient = grad * (weight + 0.3989422804014327 * u * tl.exp(-0.5 * u * u))
     else:
-        value, chain = u, grad
-    return value, chain
+        value, gradient = u, grad
+    return value, gradient

@@ -1,4 +1,4 @@
-"""The algorithms that support a problem, best guess first."""
+"""Lists the algorithms that can compute a problem, best guess first."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from .stem_unfused import can_unfuse, unfused_stem_backward, unfused_stem_forwar
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # With fewer channels in a group, most of a tensor core's tile is padding.
-FEWEST_CHANNELS = 16
+MIN_CHANNELS = 16
 # A guess at where the spectral path starts to save more than its extra launches cost.
 SPECTRAL_MULTIPLY_ADDS = 10**10
 
@@ -32,7 +32,7 @@ def _matrix_products(problem: Problem) -> list[Candidate]:
     direct: list[Candidate] = [*direct_candidates(problem)]
     spectral: list[Candidate] = [*spectral_candidates(problem)]
     stacked: list[Candidate] = [Stacked(problem)]
-    narrow = min(problem.in_channels, problem.out_channels) < FEWEST_CHANNELS * problem.groups
+    narrow = min(problem.in_channels, problem.out_channels) < MIN_CHANNELS * problem.groups
     # At a stride, the direct input gradient multiplies the zeros between the outputs too.
     if narrow or problem.stride != (1, 1):
         return stacked + direct + spectral
@@ -69,7 +69,7 @@ def _as_map(matrix: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _OnMatrices:
-    """A linear layer is a 1×1 convolution of 1×1 maps."""
+    """An adapter that runs a linear layer as a 1×1 convolution of 1×1 maps."""
 
     inner: Candidate
 

@@ -1,4 +1,4 @@
-"""Depthwise convolutions and small groups, whose sums are too short for a matrix product.
+"""Computes convolutions whose groups are too small for a matrix product, such as depthwise ones.
 
 These kernels use plain multiply-adds on tiles [pixels, channels] that run across the groups, so a
 tap is one load of adjacent memory. The gated gradient lies in the order (branch, group, channel)
@@ -28,15 +28,15 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import MOST_REGISTERS, cdiv, launch, split_run, together
-from .packing import pack_weights, stage
+from .launch import MAX_REGISTERS, cdiv, launch, split_run, together
+from .packing import pack_input, pack_weights
 from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_partials, sum_weight_partials
 
 # The most input channels in a group.
 LARGEST_GROUP = 7
 # For each of its channels, a program sums the gradient of up to this many weights of each branch.
-MOST_WEIGHTS = 9
+MAX_WEIGHTS = 9
 
 
 @job("pixels")
@@ -65,7 +65,7 @@ def _depthwise_kernel(
     c = channel[None, :]
     pixel = block * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
     n, h, w = unravel(pixel, size.height, size.width)
-    live = (pixel < pixels) & (c < CHANNELS)
+    mask = (pixel < pixels) & (c < CHANNELS)
     first = c if OUTPUTS == 1 else c // OUTPUTS
     u = tl.full((BLOCK_P, BLOCK_C), 0, tl.float32)
     v = u
@@ -75,20 +75,20 @@ def _depthwise_kernel(
             h, w, k // INPUTS, source_size.height, source_size.width, WINDOW
         )
         values = address(source, n, first * INPUTS + k % INPUTS, row, column)
-        value = tl.load(values, live & exists, other=0).to(tl.float32)
+        value = tl.load(values, mask & exists, other=0).to(tl.float32)
         for branch in tl.static_range(BRANCHES):
             weight = tl.load(packed + (k * BRANCHES + branch) * CHANNELS + c, c < CHANNELS, other=0)
             if TRANSPOSED:
                 if branch == 1:
                     values += GROUPS * INPUTS * source.channel
-                    value = tl.load(values, live & exists, other=0).to(tl.float32)
+                    value = tl.load(values, mask & exists, other=0).to(tl.float32)
                 # A tap that finds no output adds nothing, though its weight be infinite.
                 u = tl.where(exists, u + value * weight, u)
             elif branch == 0:
                 u += value * weight
             else:
                 v += value * weight
-    place = tl.trans(n), channel[:, None], tl.trans(h), tl.trans(w), tl.trans(live)
+    place = tl.trans(n), channel[:, None], tl.trans(h), tl.trans(w), tl.trans(mask)
     finish(outputs, tl.trans(u), tl.trans(v), *place, CHANNELS, ACTIVATION)
 
 
@@ -115,7 +115,7 @@ def _convolve(
         ACTIVATION=epilogue.activation,
         BLOCK_C=block_c,
         BLOCK_P=block_p,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )
 
 
@@ -151,10 +151,10 @@ def _depthwise_gradient_kernel(
     for start in range(split * run, last, BLOCK_P):
         pixel = start + tl.arange(0, BLOCK_P).to(INDEX)[:, None]
         n, h, w = unravel(pixel, size.height, size.width)
-        live = (pixel < last) & (c < CHANNELS)
+        mask = (pixel < last) & (c < CHANNELS)
         gradients: tl.tuple = ()
         for branch in tl.static_range(BRANCHES):
-            gradient = tl.load(address(gated, n, branch * CHANNELS + c, h, w), live, other=0)
+            gradient = tl.load(address(gated, n, branch * CHANNELS + c, h, w), mask, other=0)
             gradients += (gradient.to(tl.float32),)
         added: tl.tuple = ()
         for j in tl.static_range(BLOCK_K):
@@ -163,7 +163,7 @@ def _depthwise_gradient_kernel(
                 h, w, k // INPUTS, source_size.height, source_size.width, WINDOW
             )
             values = address(source, n, first * INPUTS + k % INPUTS, row, column)
-            value = tl.load(values, live & exists, other=0).to(tl.float32)
+            value = tl.load(values, mask & exists, other=0).to(tl.float32)
             for branch in tl.static_range(BRANCHES):
                 added += (sums[j * BRANCHES + branch] + value * gradients[branch],)
         sums = added
@@ -176,10 +176,10 @@ def _depthwise_gradient_kernel(
 
 def _weight_gradient_partials(p: Problem, source: Tensor, gated: Tensor) -> Tensor:
     """Return float32 [splits, branches·channels, depth]."""
-    pixels, block_k = pixel_count(gated), cdiv(p.patch, cdiv(p.patch, MOST_WEIGHTS))
+    pixels, block_k = pixel_count(gated), cdiv(p.patch, cdiv(p.patch, MAX_WEIGHTS))
     block_c, block_p = elementwise_blocks(p.out_channels, elements=512)
     blocks = cdiv(p.out_channels, block_c) * cdiv(p.patch, block_k)
-    run = split_run(pixels, block_p, blocks, least_steps=8)
+    run = split_run(pixels, block_p, blocks, min_steps=8)
     partials = source.new_empty(cdiv(pixels, run), gated.shape[1], p.patch, dtype=torch.float32)
     launch(
         _depthwise_gradient_kernel,
@@ -199,13 +199,15 @@ def _weight_gradient_partials(p: Problem, source: Tensor, gated: Tensor) -> Tens
         BLOCK_K=block_k,
         BLOCK_C=block_c,
         BLOCK_P=block_p,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )
     return partials
 
 
 @dataclass(frozen=True)
 class Depthwise:
+    """The `depthwise` candidate."""
+
     problem: Problem
     name = "depthwise"
 
@@ -220,7 +222,7 @@ class Depthwise:
         p = self.problem
         with together():
             packed = pack_weights(weights, "hwi b go", p.groups, torch.float32, tf32=False)
-            source = stage(x, tf32=False)
+            source = pack_input(x, tf32=False)
         epilogue = Epilogue(out, x if p.residual else None, biases, branches, p.activation.gate)
         _convolve(source, packed, p.window, p.groups, epilogue)
 
@@ -239,7 +241,7 @@ class Depthwise:
             if grad_x is not None:
                 packed = pack_weights(weights, "hwo b gi", p.groups, torch.float32, tf32=False)
             if has_weights:
-                source = stage(x, tf32=False)
+                source = pack_input(x, tf32=False)
             ungrouped = replace(p, groups=1, tf32=False)
             gated, bias_partials = gate_gradient(ungrouped, grad, branches, any_wanted(grad_biases))
         partials = _weight_gradient_partials(p, source, gated) if has_weights else None

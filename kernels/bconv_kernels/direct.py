@@ -1,4 +1,4 @@
-"""The direct algorithm: one implicit matrix product for each of the three passes."""
+"""The direct algorithm computes the output and each gradient as one implicit matrix product."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +8,15 @@ from torch import Tensor
 from .gate import Epilogue, gate_gradient
 from .gemm import LARGE, MEDIUM, SMALL, Tile, convolve, weight_gradient_partials
 from .launch import PROGRAMS_TO_FILL_GPU, cdiv, together
-from .packing import INTERLEAVED, TRANSPOSED, pack_weights, stage
+from .packing import INTERLEAVED, TRANSPOSED, pack_input, pack_weights
 from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_partials, sum_weight_partials
 
 
 @dataclass(frozen=True)
 class Direct:
+    """A `direct-*` candidate, named after the pixels in its tile."""
+
     problem: Problem
     tile: Tile
 
@@ -33,7 +35,7 @@ class Direct:
         p = self.problem
         with together():
             packed = pack_weights(weights, INTERLEAVED, p.groups, p.dtype, p.tf32)
-            source = stage(x, p.tf32)
+            source = pack_input(x, p.tf32)
         epilogue = Epilogue(out, x if p.residual else None, biases, branches, p.activation.gate)
         convolve(source, packed, p.window, epilogue, self.tile, p.tf32)
 
@@ -52,7 +54,7 @@ class Direct:
             if grad_x is not None:
                 packed = pack_weights(weights, TRANSPOSED, p.groups, p.dtype, p.tf32)
             if any_wanted(grad_weights):
-                source = stage(x, p.tf32)
+                source = pack_input(x, p.tf32)
             gated, bias_partials = gate_gradient(p, grad, branches, any_wanted(grad_biases))
         partials = None
         if any_wanted(grad_weights):
@@ -63,11 +65,14 @@ class Direct:
             sum_weight_partials(partials, grad_weights, p.groups)
             if grad_x is not None:
                 epilogue = Epilogue(grad_x, grad if p.residual else None)
-                # Behind u·v, a weight that is not finite has spoilt every output's gradient.
+                # An infinite weight times a tap that finds no output gives a false NaN. Plain u·v
+                # needs no cure, since that weight makes every output's gradient non-finite anyway.
                 bilinear = p.branches == 2 and p.activation.gate == "none"
-                careful = not bilinear or p.stride != (1, 1) or p.dilation != (1, 1)
+                recompute = not bilinear or p.stride != (1, 1) or p.dilation != (1, 1)
                 window = p.window.transposed()
-                convolve(gated, packed, window, epilogue, self.tile, p.tf32, careful=careful)
+                convolve(
+                    gated, packed, window, epilogue, self.tile, p.tf32, recompute_nans=recompute
+                )
 
 
 def direct_candidates(problem: Problem) -> list[Direct]:

@@ -1,4 +1,4 @@
-"""The kernel that a launch starts: it hands each program to one of several jobs.
+"""Generates the kernel that a launch starts, which hands each program to one of several jobs.
 
 Triton compiles a kernel from its text, and specialises only plain arguments as it is told to. So
 the text is written here, with each job's arguments side by side:

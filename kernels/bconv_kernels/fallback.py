@@ -1,10 +1,11 @@
-"""Compute by the definition what `noise` has flagged, which is usually nothing.
+"""Recomputes by the definition what `noise` has flagged in the spectral path, usually nothing.
 
 These kernels read the caller's tensors as they are, and gate and round them in registers, so they
 need no launch before them. That makes them slower than `gemm`'s.
 
-Starting thousands of programs just to end them takes tens of microseconds. So a program looks at
-the flags of up to 32 blocks at once, and then takes those that have any.
+Starting thousands of programs just to end them takes tens of microseconds. So the blocks are dealt
+out to fewer workers. Each reads the flags of its up to 32 blocks at once, and then takes in turn
+those that have any.
 """
 
 import math
@@ -30,8 +31,8 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import MOST_REGISTERS, PROGRAMS_TO_FILL_GPU, block_for, cdiv, launch
-from .precision import dot, narrow, on_tensor_cores
+from .launch import MAX_REGISTERS, PROGRAMS_TO_FILL_GPU, block_for, cdiv, launch
+from .precision import dot, on_tensor_cores, round_to
 from .problem import Problem
 from .reduction import Corrections
 
@@ -69,20 +70,20 @@ def sum_taps(
     Through a transposed window, a tap that finds no output adds nothing, though its weight be
     infinite. `source` is gated by `branches` as GATING says.
     """
-    n, h, w, live = place[0][:, None], place[1][:, None], place[2][:, None], place[3][:, None]
+    n, h, w, mask = place[0][:, None], place[1][:, None], place[2][:, None], place[3][:, None]
     PITCH: tl.constexpr = GATING.branches * GROUP
     BLOCKS: tl.constexpr = (GROUP + BLOCK_C - 1) // BLOCK_C
     sums = tl.full((n.shape[0], weights.shape[1]), 0, tl.float32)
     for step in tl.range(WINDOW.height * WINDOW.width * BLOCKS, num_stages=2):
         k, tap = block_indices(tl.cast(step, n.dtype), GROUP, BLOCK_C)
         row, column, exists = read_at(h, w, tap, size.height, size.width, WINDOW)
-        c, loaded = group * GROUP + k[None, :], live & exists & (k < GROUP)[None, :]
+        c, loaded = group * GROUP + k[None, :], mask & exists & (k < GROUP)[None, :]
         values = load_gated(source, branches, n, c, row, column, loaded, CHANNELS, GATING)
         added = sums
         for branch in tl.static_range(len(values)):
             offset = tap * PITCH + branch * GROUP + k[:, None]
             weight = tl.load(weights + offset, (k < GROUP)[:, None] & wanted[None, :], other=0)
-            added = dot(narrow(values[branch], weight.dtype, TF32), weight, added, TF32)
+            added = dot(round_to(values[branch], weight.dtype, TF32), weight, added, TF32)
         sums = tl.where(exists, added, sums) if WINDOW.dilation_h < 0 else added
     return sums
 
@@ -103,7 +104,7 @@ def _flagged_pixels(
     return n, h, w, tl.load(flags + line * GROUPS + group, n < samples, other=0) != 0
 
 
-@job("samples", "lanes")
+@job("samples", "workers")
 def _recompute_rows_kernel(
     program: tl.tensor,
     source: View,
@@ -112,7 +113,7 @@ def _recompute_rows_kernel(
     outputs: Outputs,
     flags: tl.tensor,
     samples: tl.tensor,
-    lanes: int,
+    workers: int,
     source_size: Size,
     size: Size,
     segments: Segments,
@@ -130,16 +131,16 @@ def _recompute_rows_kernel(
     DEPTH: tl.constexpr = WINDOW.height * WINDOW.width * GROUP * GATING.branches
     program = program.to(INDEX)
     column, rest = block_indices(program, COLUMNS, BLOCK_COLUMNS)
-    group, lane = rest % GROUPS, rest // GROUPS
+    group, worker = rest % GROUPS, rest // GROUPS
     weights = packed + (group * COLUMNS + column[None, :]) * DEPTH
-    blocks = lane + tl.arange(0, TURNS)[:, None] * lanes
+    blocks = worker + tl.arange(0, TURNS)[:, None] * workers
     pixels = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     work = _turns_with_work(
         _flagged_pixels(flags, pixels, group, samples, size, segments, GROUPS)[3]
     )
     for turn in range(tl.where(work != 0, TURNS, 0)):
         if work >> turn & 1 != 0:
-            pixel = (lane + turn * lanes) * BLOCK + tl.arange(0, BLOCK)
+            pixel = (worker + turn * workers) * BLOCK + tl.arange(0, BLOCK)
             place = _flagged_pixels(flags, pixel, group, samples, size, segments, GROUPS)
             sums = sum_taps(
                 source,
@@ -159,9 +160,9 @@ def _recompute_rows_kernel(
             finish_tile(outputs, sums, place, program, group, GROUPS, COLUMNS, ACTIVATION)
 
 
-def _lanes(blocks: int, programs_per_lane: int) -> int:
-    """How many programs take turns at `blocks`."""
-    to_fill = cdiv(PROGRAMS_TO_FILL_GPU, programs_per_lane)
+def _workers(blocks: int, programs_per_worker: int) -> int:
+    """How many workers share `blocks`: enough to fill the GPU, with at most TURNS blocks each."""
+    to_fill = cdiv(PROGRAMS_TO_FILL_GPU, programs_per_worker)
     return max(min(blocks, to_fill), cdiv(blocks, TURNS.value))
 
 
@@ -176,24 +177,24 @@ def recompute_rows(
     segments: Segments,
     tf32: bool,
 ) -> None:
-    """Convolve the rows that `synthesise` has flagged. `source` is gated as in `analyse`."""
+    """Convolve the rows that `inverse_transform` has flagged. `source` is gated by `gating`."""
     groups, columns, _ = packed.shape
     group = source.shape[1] // groups
     block_columns = block_for(columns, 16, 64)
     block_c = block_for(group, 16, 32 if on_tensor_cores(packed.dtype, tf32) else 16)
     blocks = cdiv(pixel_count(epilogue.out), BLOCK.value)
-    programs_per_lane = groups * cdiv(columns, block_columns)
-    lanes = _lanes(blocks, programs_per_lane)
+    programs_per_worker = groups * cdiv(columns, block_columns)
+    workers = _workers(blocks, programs_per_worker)
     launch(
         _recompute_rows_kernel,
-        lanes * programs_per_lane,
+        workers * programs_per_worker,
         source=view(source),
         branches=saved_view(branches),
         packed=packed,
         outputs=epilogue.outputs(),
         flags=flags,
         samples=len(source),
-        lanes=lanes,
+        workers=workers,
         source_size=size_of(source),
         size=size_of(epilogue.out),
         segments=segments,
@@ -206,11 +207,11 @@ def recompute_rows(
         TF32=tf32,
         BLOCK_COLUMNS=block_columns,
         BLOCK_C=block_c,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )
 
 
-@job("pixels", "run", "lanes")
+@job("pixels", "run", "workers")
 def _recompute_taps_kernel(
     program: tl.tensor,
     x: View,
@@ -220,7 +221,7 @@ def _recompute_taps_kernel(
     partials: tl.tensor,
     pixels: tl.tensor,
     run: tl.tensor,
-    lanes: int,
+    workers: int,
     source_size: Size,
     size: Size,
     WINDOW: tl.constexpr,
@@ -237,13 +238,13 @@ def _recompute_taps_kernel(
     BRANCHES: tl.constexpr = GATING.branches
     DTYPE: tl.constexpr = x.data.dtype.element_ty
     o, rest = block_indices(program.to(INDEX), GROUP, BLOCK_O)
-    split, lane, group = unravel(rest, lanes, GROUPS)
-    every = (lane + tl.arange(0, TURNS)[:, None] * lanes) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    split, worker, group = unravel(rest, workers, GROUPS)
+    every = (worker + tl.arange(0, TURNS)[:, None] * workers) * BLOCK + tl.arange(0, BLOCK)[None, :]
     work = _turns_with_work(tl.load(flags + group * DEPTH + every, every < DEPTH, other=0))
     last = tl.minimum(split * run + run, pixels)
     for turn in range(tl.where(work != 0, TURNS, 0)):
         if work >> turn & 1 != 0:
-            k = (lane + turn * lanes) * BLOCK + tl.arange(0, BLOCK)
+            k = (worker + turn * workers) * BLOCK + tl.arange(0, BLOCK)
             tap, i = k[None, :] // CHANNELS, group * CHANNELS + k[None, :] % CHANNELS
             sums: tl.tuple = ()
             for _ in tl.static_range(BRANCHES):
@@ -255,12 +256,14 @@ def _recompute_taps_kernel(
                     h, w, tap, source_size.height, source_size.width, WINDOW
                 )
                 seen = (pixel < last) & exists & (k < DEPTH)[None, :]
-                patches = narrow(tl.load(address(x, n, i, row, column), seen, other=0), DTYPE, TF32)
-                c, live = group * GROUP + o[None, :], (pixel < last) & (o < GROUP)[None, :]
-                values = load_gated(grad, branches, n, c, h, w, live, GROUPS * GROUP, GATING)
+                patches = round_to(
+                    tl.load(address(x, n, i, row, column), seen, other=0), DTYPE, TF32
+                )
+                c, mask = group * GROUP + o[None, :], (pixel < last) & (o < GROUP)[None, :]
+                values = load_gated(grad, branches, n, c, h, w, mask, GROUPS * GROUP, GATING)
                 added: tl.tuple = ()
                 for branch in tl.static_range(BRANCHES):
-                    gradient = narrow(values[branch], DTYPE, TF32)
+                    gradient = round_to(values[branch], DTYPE, TF32)
                     added += (dot(tl.trans(patches), gradient, sums[branch], TF32),)
                 sums = added
             stored = (k < DEPTH)[:, None] & (o < GROUP)[None, :]
@@ -281,10 +284,10 @@ def recompute_taps(
     run = block_p * max(8, cdiv(pixels, block_p * most))
     partials = x.new_empty(cdiv(pixels, run), *shape, dtype=torch.float32)
     matrices, blocks = p.groups * cdiv(group, block_o), cdiv(p.patch, block)
-    lanes = _lanes(blocks, len(partials) * matrices)
+    workers = _workers(blocks, len(partials) * matrices)
     launch(
         _recompute_taps_kernel,
-        len(partials) * matrices * lanes,
+        len(partials) * matrices * workers,
         x=view(x),
         grad=view(grad),
         branches=saved_view(branches),
@@ -292,7 +295,7 @@ def recompute_taps(
         partials=partials,
         pixels=pixels,
         run=run,
-        lanes=lanes,
+        workers=workers,
         source_size=size_of(x),
         size=size_of(grad),
         WINDOW=p.window,
@@ -303,6 +306,6 @@ def recompute_taps(
         TF32=p.tf32,
         BLOCK_O=block_o,
         BLOCK_P=block_p,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )
     return Corrections(partials, flags)

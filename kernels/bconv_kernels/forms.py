@@ -1,4 +1,6 @@
-"""out[m] = (H + Hᵀ)/2, with H = Σ_c mix[m, c] · u[c]ᵀ v[c], or H = u[m]ᵀ v[m] without a mix.
+"""Computes the symmetric matrices of a bilinear layer's quadratic forms, for `b_sym`.
+
+    out[m] = (H + Hᵀ)/2, with H = Σ_c mix[m, c] · u[c]ᵀ v[c], or H = u[m]ᵀ v[m] without a mix.
 
 u and v are [C, D], mix is [M, C] and out is [M, D, D], all contiguous. The time goes into writing
 out, so every element is written once and nothing of its size is read. A program forms one tile on
@@ -11,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import cdiv, launch
-from .precision import dot, narrow
+from .precision import dot, round_to
 
 TILE = 64
 CHANNELS_PER_STEP = 16
@@ -35,29 +37,27 @@ def _symmetric_forms_kernel(
     if tile_row <= tile_column:
         rows = (tile_row * TILE + tl.arange(0, TILE))[:, None]
         columns = (tile_column * TILE + tl.arange(0, TILE))[None, :]
-        live_rows, live_columns = rows < size, columns < size
+        row_mask, column_mask = rows < size, columns < size
         if mix is None:
             down, across = matrix * size + rows, matrix * size + columns
-            tile = tl.load(u + down, live_rows, 0) * 0.5 * tl.load(v + across, live_columns, 0)
-            tile += tl.load(v + down, live_rows, 0) * 0.5 * tl.load(u + across, live_columns, 0)
+            tile = tl.load(u + down, row_mask, 0) * 0.5 * tl.load(v + across, column_mask, 0)
+            tile += tl.load(v + down, row_mask, 0) * 0.5 * tl.load(u + across, column_mask, 0)
         else:
             tile = tl.full((TILE, TILE), 0, tl.float32)
             for start in range(0, channels, STEP):
                 channel = start + tl.arange(0, STEP).to(INDEX)
-                live = channel < channels
-                weight = tl.load(mix + matrix * channels + channel, live, 0)[None, :] * 0.5
-                down, live_down = channel[None, :] * size + rows, live[None, :] & live_rows
-                across, live_across = (
-                    channel[:, None] * size + columns,
-                    live[:, None] & live_columns,
-                )
-                left = tl.load(u + down, live_down, 0) * weight
-                tile = dot(left, tl.load(v + across, live_across, 0), tile, False)
-                left = tl.load(v + down, live_down, 0) * weight
-                tile = dot(left, tl.load(u + across, live_across, 0), tile, False)
+                mask = channel < channels
+                weight = tl.load(mix + matrix * channels + channel, mask, 0)[None, :] * 0.5
+                down, down_mask = channel[None, :] * size + rows, mask[None, :] & row_mask
+                across = channel[:, None] * size + columns
+                across_mask = mask[:, None] & column_mask
+                left = tl.load(u + down, down_mask, 0) * weight
+                tile = dot(left, tl.load(v + across, across_mask, 0), tile, False)
+                left = tl.load(v + down, down_mask, 0) * weight
+                tile = dot(left, tl.load(u + across, across_mask, 0), tile, False)
 
-        tile = narrow(tile, out.dtype.element_ty, False)
-        first, inside = out + matrix * size * size, live_rows & live_columns
+        tile = round_to(tile, out.dtype.element_ty, False)
+        first, inside = out + matrix * size * size, row_mask & column_mask
         if tile_row == tile_column:
             tile = tl.where(rows <= columns, tile, tl.trans(tile))
         else:
@@ -66,7 +66,7 @@ def _symmetric_forms_kernel(
 
 
 def symmetric_forms(u: Tensor, v: Tensor, mix: Tensor | None, out: Tensor) -> None:
-    """Reads float32, and writes float32 or a half precision."""
+    """Overwrite `out`, in float32 or a half precision, from float32 u, v and mix."""
     channels, size = u.shape
     launch(
         _symmetric_forms_kernel,

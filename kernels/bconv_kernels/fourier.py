@@ -1,4 +1,4 @@
-"""The real Fourier basis in which a correlation along a row is one product at each point.
+"""Builds the real Fourier basis in which a correlation along a row is one product at each point.
 
 With θ = 2π/L, a circular correlation is y_j = Σ_f Re(X_f · W_f · e^{iθfj}) · (2/L), and for
 ω = e^{2πi/3} any three complex numbers have Re(abc) = 4/3 · Σ_r Re(aω^r)·Re(bω^r)·Re(cω^r).
@@ -35,7 +35,7 @@ POSITIONS = 64
 
 
 class Segments(NamedTuple):
-    """Segment t of a row covers `span` columns from t·step − shift."""
+    """The pieces into which a row is cut. Segment t covers `span` columns from t·step − shift."""
 
     total: int
     step: int
@@ -44,6 +44,8 @@ class Segments(NamedTuple):
 
 
 class Tables(NamedTuple):
+    """The basis for the inputs, the outputs and the taps, each as [positions, points]."""
+
     inputs: Tensor
     outputs: Tensor
     taps: Tensor

@@ -1,4 +1,6 @@
-"""The gate, y = gate(u + b_u)·(v + b_v) + x or gate(u + b_u) + x, and its gradient.
+"""Applies the gate to a layer's sums, and computes its gradient.
+
+    y = gate(u + b_u)·(v + b_v) + x,  or with one branch  y = gate(u + b_u) + x
 
 `finish` is the epilogue of every algorithm, applied to sums that are still in registers.
 
@@ -14,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .activation import Activation, gate_and_chain
+from .activation import Activation, gate_and_gradient
 from .entry import job
 from .indexing import (
     Size,
@@ -29,7 +31,7 @@ from .indexing import (
     view,
 )
 from .launch import cdiv, contiguous, launch, split_run
-from .precision import narrow
+from .precision import round_to
 from .problem import PerBranch, Problem
 
 
@@ -39,6 +41,8 @@ def saved_view(branches: Tensor | None) -> View | None:
 
 
 class Outputs(NamedTuple):
+    """An `Epilogue`'s tensors, in the form that kernels take."""
+
     out: View
     branches: View | None
     addend: View | None
@@ -49,7 +53,10 @@ class Outputs(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What becomes of a kernel's sums. A layer's has one bias (or None) for each branch."""
+    """The steps after a kernel's sums: add the biases, save the branches, gate, add `addend`.
+
+    A layer's has one bias (or None) for each branch. A gradient's has none.
+    """
 
     out: Tensor
     addend: Tensor | None = None
@@ -89,7 +96,7 @@ def finish(
     c: tl.tensor,
     h: tl.tensor,
     w: tl.tensor,
-    live: tl.tensor,
+    mask: tl.tensor,
     channels: int,
     ACTIVATION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -103,17 +110,17 @@ def finish(
         v += tl.load(outputs.bias_v + c, c < channels, other=0).to(tl.float32)
     if outputs.branches is not None:
         saved = address(outputs.branches, n, c, h, w)
-        tl.store(saved, narrow(u, saved.dtype.element_ty, False), live)
+        tl.store(saved, round_to(u, saved.dtype.element_ty, False), mask)
         if ACTIVATION.branches == 2:
             saved += channels * outputs.branches.channel
-            tl.store(saved, narrow(v, saved.dtype.element_ty, False), live)
-    y = gate_and_chain(u, u, ACTIVATION)[0]
+            tl.store(saved, round_to(v, saved.dtype.element_ty, False), mask)
+    y = gate_and_gradient(u, u, ACTIVATION)[0]
     if ACTIVATION.branches == 2:
         y *= v
     if outputs.addend is not None:
-        y += tl.load(address(outputs.addend, n, c, h, w), live, other=0).to(tl.float32)
+        y += tl.load(address(outputs.addend, n, c, h, w), mask, other=0).to(tl.float32)
     out = address(outputs.out, n, c, h, w)
-    tl.store(out, narrow(y, out.dtype.element_ty, False), live)
+    tl.store(out, round_to(y, out.dtype.element_ty, False), mask)
     return u, v, y
 
 
@@ -129,7 +136,7 @@ def finish_tile(
     ACTIVATION: tl.constexpr,
 ) -> None:
     """Finish sums [pixels, a block of a group's columns], in which the branches alternate."""
-    n, h, w, live = place
+    n, h, w, mask = place
     if ACTIVATION.branches == 2:
         u, v = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
     else:
@@ -138,7 +145,7 @@ def finish_tile(
     c = block_indices(block, GROUP, u.shape[1])[0][:, None]
     finish(
         *(outputs, tl.trans(u), tl.trans(v)),
-        *(n[None, :], group * GROUP + c, h[None, :], w[None, :], live[None, :] & (c < GROUP)),
+        *(n[None, :], group * GROUP + c, h[None, :], w[None, :], mask[None, :] & (c < GROUP)),
         groups * GROUP,
         ACTIVATION,
     )
@@ -162,13 +169,13 @@ def _gate_kernel(
     c = c[:, None]
     pixel = block * BLOCK_P + tl.arange(0, BLOCK_P)[None, :]
     n, h, w = unravel(pixel, size.height, size.width)
-    live = (c < CHANNELS) & (pixel < pixels)
+    mask = (c < CHANNELS) & (pixel < pixels)
     stacked_c = stacked_channel(c, CHANNELS, GROUP, ACTIVATION)
-    u = tl.load(address(sums, n, stacked_c, h, w), live).to(tl.float32)
+    u = tl.load(address(sums, n, stacked_c, h, w), mask).to(tl.float32)
     v = u
     if ACTIVATION.branches == 2:
-        v = tl.load(address(sums, n, stacked_c + GROUP, h, w), live).to(tl.float32)
-    finish(outputs, u, v, n, c, h, w, live, CHANNELS, ACTIVATION)
+        v = tl.load(address(sums, n, stacked_c + GROUP, h, w), mask).to(tl.float32)
+    finish(outputs, u, v, n, c, h, w, mask, CHANNELS, ACTIVATION)
 
 
 def apply_epilogue(sums: Tensor, epilogue: Epilogue, groups: int = 1) -> None:
@@ -198,23 +205,23 @@ def load_gated(
     c: tl.tensor,
     h: tl.tensor,
     w: tl.tensor,
-    live: tl.tensor,
+    mask: tl.tensor,
     CHANNELS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> tl.tuple:
     """The float32 gradient of each branch's sums."""
-    g = tl.load(address(grad, n, c, h, w), live, other=0).to(tl.float32)
+    g = tl.load(address(grad, n, c, h, w), mask, other=0).to(tl.float32)
     if ACTIVATION.is_identity:
         gated = (g,)
     else:
         saved = address(branches, n, c, h, w)
-        u = tl.load(saved, live, other=0).to(tl.float32)
+        u = tl.load(saved, mask, other=0).to(tl.float32)
         if ACTIVATION.branches == 1:
-            gated = (gate_and_chain(u, g, ACTIVATION)[1],)
+            gated = (gate_and_gradient(u, g, ACTIVATION)[1],)
         else:
-            v = tl.load(saved + CHANNELS * branches.channel, live, other=0).to(tl.float32)
-            opened, chained = gate_and_chain(u, g * v, ACTIVATION)
-            gated = chained, g * opened  # type: ignore[assignment]
+            v = tl.load(saved + CHANNELS * branches.channel, mask, other=0).to(tl.float32)
+            gate, grad_u = gate_and_gradient(u, g * v, ACTIVATION)
+            gated = grad_u, g * gate  # type: ignore[assignment]
     return gated
 
 
@@ -246,13 +253,13 @@ def _gate_gradient_kernel(
     for start in range(split * run, end, BLOCK_P):
         pixel = start + tl.arange(0, BLOCK_P).to(INDEX)[None, :]
         n, h, w = unravel(pixel, size.height, size.width)
-        live = (c < CHANNELS) & (pixel < pixels)
-        values = load_gated(grad, branches, n, c, h, w, live, CHANNELS, ACTIVATION)
+        mask = (c < CHANNELS) & (pixel < pixels)
+        values = load_gated(grad, branches, n, c, h, w, mask, CHANNELS, ACTIVATION)
         target = address(gated, n, stacked_c, h, w)
-        tl.store(target, narrow(values[0], DTYPE, TF32), live)
+        tl.store(target, round_to(values[0], DTYPE, TF32), mask)
         total_u += values[0]
         if ACTIVATION.branches == 2:
-            tl.store(target + GROUP * gated.channel, narrow(values[1], DTYPE, TF32), live)
+            tl.store(target + GROUP * gated.channel, round_to(values[1], DTYPE, TF32), mask)
             total_v += values[1]
     if bias_partials is not None:
         partial = bias_partials + split * (ACTIVATION.branches * CHANNELS) + channel
@@ -272,7 +279,7 @@ def gate_gradient(
     # Without a sum to keep, more and shorter programs hide more latency.
     run, partials = block_p, None
     if biased:
-        run = split_run(pixels, block_p, cdiv(channels, block_c), least_steps=1)
+        run = split_run(pixels, block_p, cdiv(channels, block_c), min_steps=1)
         partials = grad.new_empty(cdiv(pixels, run), gated.shape[1], dtype=torch.float32)
     launch(
         _gate_gradient_kernel,

@@ -1,4 +1,4 @@
-"""Convolution as an implicit matrix product, and its weight gradient.
+"""Computes a convolution and its weights' gradient as implicit matrix products.
 
     sums[pixel, column]   = Σ_k     patch[pixel, k] · packed[column, k]
     partials[column, k]   = Σ_pixel patch[pixel, k] · gated[pixel, column]
@@ -37,7 +37,7 @@ from .indexing import (
     unravel,
     view,
 )
-from .launch import MOST_REGISTERS, block_for, cdiv, launch, split_run
+from .launch import MAX_REGISTERS, block_for, cdiv, launch, split_run
 from .precision import dot, on_tensor_cores, via_registers
 
 
@@ -74,7 +74,7 @@ def _convolve_kernel(
     source: Dense,
     packed: tl.tensor,
     outputs: Outputs,
-    careful: View | None,
+    nan_source: View | None,
     pixels: tl.tensor,
     size: Size,
     WINDOW: tl.constexpr,
@@ -94,24 +94,24 @@ def _convolve_kernel(
     plane = block // tl.cdiv(pixels, BLOCK_P)
     pixel = (block - plane * tl.cdiv(pixels, BLOCK_P)) * BLOCK_P + tl.arange(0, BLOCK_P)
     n, h, w = unravel(plane * pixels + pixel, size.height, size.width)
-    live = pixel < pixels
+    mask = pixel < pixels
     weights = packed + ((plane * source.groups + group) * COLUMNS + column[None, :]) * DEPTH
     sums = tl.full((BLOCK_P, BLOCK_COLUMNS), 0, tl.float32)
     for start in range(0, DEPTH, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K).to(INDEX)
-        place = n[:, None], h[:, None], w[:, None], live[:, None], k[None, :]
+        place = n[:, None], h[:, None], w[:, None], mask[:, None], k[None, :]
         patches = load_patches(source, group, *place, WINDOW, CHANNELS)
         inside = (k < DEPTH)[:, None] & (column < COLUMNS)[None, :]
         sums = dot(patches, tl.load(weights + k[:, None], inside, other=0), sums, TF32)
-    if careful is not None:  # noqa: SIM102 (this one is decided in compiling)
-        if tl.max((live[:, None] & (sums != sums)).to(tl.int32)) != 0:
+    if nan_source is not None:  # noqa: SIM102 (the outer test is decided at compile time)
+        if tl.max((mask[:, None] & (sums != sums)).to(tl.int32)) != 0:
             sums = sum_taps(
-                careful,
+                nan_source,
                 None,
                 source,
                 weights,
                 column < COLUMNS,
-                (n, h, w, live),
+                (n, h, w, mask),
                 group,
                 WINDOW,
                 CHANNELS=None,
@@ -120,7 +120,7 @@ def _convolve_kernel(
                 TF32=TF32,
                 BLOCK_C=16,
             )
-    finish_tile(outputs, sums, (n, h, w, live), program, group, source.groups, COLUMNS, ACTIVATION)
+    finish_tile(outputs, sums, (n, h, w, mask), program, group, source.groups, COLUMNS, ACTIVATION)
 
 
 def convolve(
@@ -131,12 +131,12 @@ def convolve(
     tile: Tile,
     tf32: bool,
     planes: int = 1,
-    careful: bool = False,
+    recompute_nans: bool = False,
 ) -> None:
-    """Convolve a staged source with packed weights [planes·groups, columns, depth].
+    """Convolve a source from `pack_input` with packed weights [planes·groups, columns, depth].
 
-    If `careful`, a tile with a NaN is summed again without the taps that read outside the source.
-    That is for a gradient, whose epilogue has no gate.
+    If `recompute_nans`, a tile with a NaN is summed again without the taps that read outside the
+    source. That is for a gradient, whose epilogue has no gate.
     """
     groups, (columns, depth) = len(packed) // planes, packed.shape[1:]
     pixels = pixel_count(epilogue.out) // planes
@@ -154,7 +154,7 @@ def convolve(
         source=dense(source, groups),
         packed=packed,
         outputs=epilogue.outputs(),
-        careful=view(source) if careful else None,
+        nan_source=view(source) if recompute_nans else None,
         pixels=pixels,
         size=size_of(epilogue.out),
         WINDOW=window,
@@ -168,7 +168,7 @@ def convolve(
         # Four warps run a wgmma of 64 rows. A second four leave registers for the epilogue.
         num_warps=8 if tile.rows > 64 else 4,
         # Given more, this one tile takes just too many for a second program to fit.
-        maxnreg=None if (tile.rows, block_columns) == (128, 64) else generation.most_registers,
+        maxnreg=None if (tile.rows, block_columns) == (128, 64) else generation.max_registers,
         num_stages=tile.stages,
     )
 
@@ -202,10 +202,10 @@ def _weight_gradient_kernel(
     for start in tl.range(first, last, BLOCK_P, num_stages=1 if TRANSPOSES else None):
         pixel = start + tl.arange(0, BLOCK_P).to(INDEX)[:, None]
         n, h, w = unravel(pixel, gated.height, gated.width)
-        live = pixel < last
-        patches = load_patches(source, group, n, h, w, live, k[None, :], WINDOW, CHANNELS)
+        mask = pixel < last
+        patches = load_patches(source, group, n, h, w, mask, k[None, :], WINDOW, CHANNELS)
         place = (pixel * gated.groups + group) * COLUMNS + column[None, :]
-        gradient = tl.load(gated.data + place, live & (column < COLUMNS)[None, :], other=0)
+        gradient = tl.load(gated.data + place, mask & (column < COLUMNS)[None, :], other=0)
         left = tl.trans(via_registers(patches, TRANSPOSES))
         sums = dot(left, via_registers(gradient, TRANSPOSES), sums, TF32)
     offset = (matrix * COLUMNS + column[None, :]) * DEPTH + k[:, None]
@@ -229,7 +229,7 @@ def weight_gradient_partials(
     block_p = _step(source, tf32)
     matrices = planes * groups
     blocks = matrices * cdiv(depth, block_k) * cdiv(columns, block_columns)
-    run = split_run(pixels, block_p, blocks, least_steps=8)
+    run = split_run(pixels, block_p, blocks, min_steps=8)
     splits = cdiv(pixels, run)
     partials = source.new_empty(splits, matrices, columns, depth, dtype=torch.float32)
     launch(
@@ -250,7 +250,7 @@ def weight_gradient_partials(
         BLOCK_COLUMNS=block_columns,
         BLOCK_K=block_k,
         num_warps=8 if block_k * block_columns > 128 * 64 else 4,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
         num_stages=tile.stages,
     )
     return partials

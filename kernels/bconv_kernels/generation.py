@@ -1,4 +1,4 @@
-"""What the launchers need to know about a GPU's generation, to choose tiles and stages."""
+"""Describes a GPU's generation, so that launchers can choose their tiles and pipeline stages."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-from .launch import MOST_REGISTERS
+from .launch import MAX_REGISTERS
 
 
 @dataclass(frozen=True)
 class Generation:
-    """`capability` is 90 for sm_90."""
+    """An NVIDIA architecture, given by its compute capability: 90 for sm_90."""
 
     capability: int
 
@@ -33,9 +33,9 @@ class Generation:
         return (163 if self.capability in (80, 87) else 99) * 1024
 
     @property
-    def most_registers(self) -> int | None:
+    def max_registers(self) -> int | None:
         """A `maxnreg` that keeps ptxas from spilling, for kernels that were tuned without one."""
-        return None if self.reads_shared_operands else MOST_REGISTERS
+        return None if self.reads_shared_operands else MAX_REGISTERS
 
     def fits_twice(self, shared_bytes: int) -> bool:
         """Whether a second program can run while the first waits for memory."""

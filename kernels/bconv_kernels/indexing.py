@@ -1,4 +1,4 @@
-"""How kernels address tensors.
+"""Defines how kernels address tensors.
 
 Helpers take index tensors that broadcast against each other, so the caller picks a tile's shape.
 Tiles of a `View` put the pixels on their last axis. Triton then lays threads along the channels
@@ -42,7 +42,9 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
-    """Along each axis, tap t of position p reads (p·stride − padding + t·dilation) / spacing.
+    """A convolution's geometry: which pixels of the source each output reads.
+
+    Along each axis, tap t of position p reads (p·stride − padding + t·dilation) / spacing.
 
     It reads zero where that is outside the source or not whole.
     """
@@ -164,7 +166,7 @@ def load_patches(
     n: tl.tensor,
     h: tl.tensor,
     w: tl.tensor,
-    live: tl.tensor,
+    mask: tl.tensor,
     k: tl.tensor,
     WINDOW: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -183,7 +185,7 @@ def load_patches(
         corner = ((n * source.height + top) * source.width + left) * pitch + group * CHANNELS
         offset = corner + ((down * source.width + across) * pitch + k % CHANNELS)
     else:
-        live &= (row % WINDOW.spacing_h == 0) & (column % WINDOW.spacing_w == 0)
+        mask &= (row % WINDOW.spacing_h == 0) & (column % WINDOW.spacing_w == 0)
         row //= WINDOW.spacing_h
         column //= WINDOW.spacing_w
         pixel = (n * source.height + row) * source.width + column
@@ -191,10 +193,10 @@ def load_patches(
     # Unsigned, one comparison tests both ends. These run for every load of the inner loops.
     UNSIGNED: tl.constexpr = tl.uint64 if k.dtype.is_int64() else tl.uint32
     if WINDOW.may_leave_rows:
-        live = row.to(UNSIGNED) < tl.where(live, source.height, 0).to(UNSIGNED)
+        mask = row.to(UNSIGNED) < tl.where(mask, source.height, 0).to(UNSIGNED)
     in_depth = k < WINDOW.height * WINDOW.width * CHANNELS
     if WINDOW.may_leave_columns:
-        live &= column.to(UNSIGNED) < tl.where(in_depth, source.width, 0).to(UNSIGNED)
+        mask &= column.to(UNSIGNED) < tl.where(in_depth, source.width, 0).to(UNSIGNED)
     else:
-        live &= in_depth
-    return tl.load(source.data + offset, live, other=0)
+        mask &= in_depth
+    return tl.load(source.data + offset, mask, other=0)

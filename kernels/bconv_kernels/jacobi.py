@@ -1,4 +1,6 @@
-"""A = Σ_i values[i] · vectors[i]ᵀ vectors[i] for a batch of symmetric matrices, by Jacobi.
+"""Diagonalises a batch of small symmetric matrices by Jacobi's method.
+
+    A = Σ_i values[i] · vectors[i]ᵀ vectors[i]
 
 Matrices and vectors are [M, n, n] and values [M, n], all contiguous float32. One program holds one
 matrix, padded to a power of two N, from start to end. Round s of a sweep pairs each index i with
@@ -19,7 +21,7 @@ from .launch import block_for, cdiv, launch
 
 LARGEST_MATRIX = 64
 # A random 64×64 matrix takes about a third of this; tight clusters of eigenvalues take over half.
-MOST_SWEEPS = 24
+MAX_SWEEPS = 24
 _TOLERANCE = tl.constexpr(2.0**-24)
 # Smaller entries of a matrix scaled to 1 stay where they are: their squares would underflow.
 _NEGLIGIBLE = tl.constexpr(2.0**-40)
@@ -35,13 +37,13 @@ def _rotate(
     return matrix - tl.expand_dims(sine, 1 - AXIS) * change
 
 
-@triton.jit(do_not_specialize=["most_sweeps"])
+@triton.jit(do_not_specialize=["max_sweeps"])
 def _jacobi_kernel(
     matrices: tl.tensor,
     values: tl.tensor,
     vectors: tl.tensor,
     converged: tl.tensor,
-    most_sweeps: int,
+    max_sweeps: int,
     N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
@@ -60,7 +62,7 @@ def _jacobi_kernel(
     basis = (row == column).to(tl.float32)
 
     remaining, sweeps = tl.sum(rest * rest), 0
-    while (remaining > enough) & (sweeps < most_sweeps):
+    while (remaining > enough) & (sweeps < max_sweeps):
         for step in range(1, N):
             partner = index ^ step
             pivot = tl.reshape(tl.gather(rest, partner[:, None], 1), (N,))
@@ -92,9 +94,9 @@ def jacobi_eigh(
     values: Tensor,
     vectors: Tensor,
     converged: Tensor,
-    most_sweeps: int = MOST_SWEEPS,
+    max_sweeps: int = MAX_SWEEPS,
 ) -> None:
-    """Values come in no order, and vectors as rows.
+    """Overwrite `values`, in no order, and `vectors`, as rows, with the matrices' eigenpairs.
 
     `converged` [M] is False for a matrix that ran out of sweeps, or that is not finite.
     """
@@ -104,7 +106,7 @@ def jacobi_eigh(
         # With masked loads the compiler lays the matrix out so that a round has twice the code.
         whole = F.pad(matrices, (0, padded - size) * 2)
         all_values, all_vectors = values.new_empty(count, padded), torch.empty_like(whole)
-        jacobi_eigh(whole, all_values, all_vectors, converged, most_sweeps)
+        jacobi_eigh(whole, all_values, all_vectors, converged, max_sweeps)
         values.copy_(all_values[:, :size])
         vectors.copy_(all_vectors[:, :size, :size])
         return
@@ -115,7 +117,7 @@ def jacobi_eigh(
         values=values,
         vectors=vectors,
         converged=converged,
-        most_sweeps=most_sweeps,
+        max_sweeps=max_sweeps,
         N=size,
         num_warps=min(16, cdiv(size**2, 128)),
     )

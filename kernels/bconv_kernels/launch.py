@@ -1,4 +1,4 @@
-"""The one way in which kernels are started, and a recorder that lists them instead."""
+"""Starts every kernel of this package, and can record the launches for a replay."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ from .triton_internals import parameters_of
 # order of split sums.
 PROGRAMS_TO_FILL_GPU = 528
 # As `maxnreg`. Left to choose, ptxas may spill a few registers to fit one more program.
-MOST_REGISTERS = 255
+MAX_REGISTERS = 255
 # Leaves room for the masked lanes of a last block, and for the end of a last split.
 INT32_ELEMENTS = 2**31 - 2**24
 
@@ -43,7 +43,7 @@ class Job:
 
 
 class Launch:
-    """Jobs that start at once, as one kernel. The main one comes last, and gives its name."""
+    """A group of jobs that start as one kernel. The main job comes last, and gives its name."""
 
     def __init__(self, *jobs: Job) -> None:
         self.jobs, self.name = jobs, jobs[-1].name
@@ -62,7 +62,7 @@ class Launch:
 
 
 recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
-_waiting: ContextVar[list[Job] | None] = ContextVar("waiting", default=None)
+_pending: ContextVar[list[Job] | None] = ContextVar("pending", default=None)
 
 
 @contextmanager
@@ -83,15 +83,15 @@ def together() -> Iterator[None]:
     Their programs start in the jobs' order, and all take the registers and shared memory of the
     most demanding. An inner block joins the outer one. Calls to torch do not wait.
     """
-    if _waiting.get() is not None:
+    if _pending.get() is not None:
         yield
         return
     jobs: list[Job] = []
-    token = _waiting.set(jobs)
+    token = _pending.set(jobs)
     try:
         yield
     finally:
-        _waiting.reset(token)
+        _pending.reset(token)
     if jobs:
         _start(Launch(*jobs))
 
@@ -112,14 +112,14 @@ def launch(kernel: Any, programs: int, **arguments: Any) -> None:
     # Triton is changing its default.
     options.setdefault("enable_fp_fusion", True)
     job = Job(kernel, programs, arguments, options)
-    if is_job(kernel) and (waiting := _waiting.get()) is not None:
-        waiting.append(job)
+    if is_job(kernel) and (pending := _pending.get()) is not None:
+        pending.append(job)
     else:
         _start(Launch(job))
 
 
 def _start(launch: Launch) -> None:
-    _note(launch)
+    _add_to_recording(launch)
     tensor = launch.tensors[0]
     if not tensor.is_meta:
         # Triton launches on the current device, whichever the tensors are on.
@@ -130,7 +130,7 @@ def _start(launch: Launch) -> None:
 def call_torch(function: Callable[..., Tensor], *inputs: Tensor, out: Tensor) -> None:
     """Put `function(*inputs)` in `out`, on record as one launch. A replay avoids the copy."""
     arguments = {"function": function, "inputs": inputs, "out": out}
-    _note(Launch(Job(None, 0, arguments, {})))
+    _add_to_recording(Launch(Job(None, 0, arguments, {})))
     if not out.is_meta:
         with torch.no_grad():
             out.copy_(without_autocast(function, inputs))
@@ -146,13 +146,14 @@ def without_autocast(function: Callable[..., Tensor], inputs: Sequence[Tensor]) 
 
 
 def contiguous(tensor: Tensor) -> Tensor:
+    """As `Tensor.contiguous`, but a replay repeats the copy."""
     if tensor.is_contiguous():
         return tensor
     call_torch(Tensor.contiguous, tensor, out=(out := tensor.new_empty(tensor.shape)))
     return out
 
 
-def _note(launch: Launch) -> None:
+def _add_to_recording(launch: Launch) -> None:
     if (launches := recording.get()) is not None:
         launches.append(launch)
 
@@ -166,10 +167,10 @@ def block_for(size: int, smallest: int = 1, largest: int = 2**30) -> int:
     return max(smallest, min(largest, 1 << (size - 1).bit_length()))
 
 
-def split_run(total: int, step: int, programs_per_run: int, least_steps: int) -> int:
+def split_run(total: int, step: int, programs_per_run: int, min_steps: int) -> int:
     """How many of `total` items one program takes, in whole steps, so that the GPU is full."""
     runs = max(1, PROGRAMS_TO_FILL_GPU // programs_per_run)
-    return step * max(least_steps, cdiv(total, step * runs))
+    return step * max(min_steps, cdiv(total, step * runs))
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Estimate the spectral path's rounding error, and find the results in which it is too large.
+"""Estimates the spectral path's rounding error, and finds the results in which it is too large.
 
 A transform spreads its rounding over a whole row. For the sums y of one channel in a row of period
 L, the error's variance is about
@@ -28,14 +28,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .activation import gate_and_chain
+from .activation import gate_and_gradient
 from .entry import job
 from .indexing import block_indices
 from .launch import block_for, cdiv, launch
 
 
 class Precision(NamedTuple):
-    """The largest rounding of a spectrum, and the tolerances of a pixel's noise / signal."""
+    """A number format's largest rounding error, and the noise / signal that a pixel may have."""
 
     rounding: float
     output: float
@@ -51,13 +51,13 @@ SIGMAS = 8
 
 # Weights' energies are stored larger, so that their product with another is zero only if one is.
 WEIGHTS_GAIN = tl.constexpr(2.0**40)
-LEAST_WEIGHT_ENERGY = tl.constexpr(2.0**-48)
-LEAST_ENERGY = tl.constexpr(2.0**-110)
+MIN_WEIGHT_ENERGY = tl.constexpr(2.0**-48)
+MIN_ENERGY = tl.constexpr(2.0**-110)
 _FAILS = tl.constexpr(float("inf"))
 
 
 class Limits(NamedTuple):
-    """The largest level / y² of a pixel, of any one value, and of three values in a row."""
+    """The thresholds of level / y²: for a pixel, for any one value, and for three in a row."""
 
     pixel: float
     value: float
@@ -67,7 +67,7 @@ class Limits(NamedTuple):
 def limits_for(dtype: torch.dtype, tf32: bool, terms: int, result: str) -> Limits:
     """For sums of `terms` products, as part of an "output", a "gradient" or "taps"."""
     precision = BFLOAT16 if dtype == torch.bfloat16 else TF32 if tf32 else FLOAT32
-    # ρ²: six roundings to the spectra's type, and float32's in the tables and the sums.
+    # ρ²: six roundings to the coefficients' type, and float32's in the tables and the sums.
     variance = 0.75 * precision.rounding**2 + (terms + 512) / 24 * FLOAT32.rounding**2
     if result == "taps":
         variance *= 2  # its level may have one term of the two
@@ -77,16 +77,16 @@ def limits_for(dtype: torch.dtype, tf32: bool, terms: int, result: str) -> Limit
 
 
 @triton.jit
-def energy(value: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
+def energy(value: tl.tensor, MINIMUM: tl.constexpr) -> tl.tensor:
     """At least the square, and zero only for zero."""
-    return value * value + tl.where(value != 0, LEAST, 0.0)
+    return value * value + tl.where(value != 0, MINIMUM, 0.0)
 
 
 @triton.jit
 def row_level(energies: tl.tensor, squares: tl.tensor, period: int) -> tl.tensor:
     """From the plane of energies and ‖y‖²."""
     level = (energies * (1 / WEIGHTS_GAIN) + squares) * (1.0 / period)
-    return level + tl.where(energies != 0, LEAST_ENERGY, 0.0)
+    return level + tl.where(energies != 0, MIN_ENERGY, 0.0)
 
 
 @triton.jit
@@ -104,23 +104,23 @@ def _gated_excess(
     sums: tl.tuple, levels: tl.tuple, results: tl.tuple, limits: Limits, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
     u, v, y = results
-    # A gate that looks shut or saturated may not be: noise could have carried u there.
+    # A gate that looks closed or saturated may not be: noise could have carried u there.
     reach = tl.sqrt(levels[0] * (1 / limits.value))
     ones = tl.full(u.shape, 1, tl.float32)
-    opened, slope = gate_and_chain(u, ones, ACTIVATION)
-    inner = gate_and_chain(u + tl.where(u < 0, reach, -reach), ones, ACTIVATION)[1]
+    gate, slope = gate_and_gradient(u, ones, ACTIVATION)
+    inner = gate_and_gradient(u + tl.where(u < 0, reach, -reach), ones, ACTIVATION)[1]
     slope = tl.where(tl.abs(u) <= reach, 1.0, tl.maximum(tl.abs(slope), tl.abs(inner)))
     noisy = (levels[0] > 0) & (slope != 0)
     if ACTIVATION.branches == 2:
-        noisy = (noisy & (v != 0)) | ((levels[1] > 0) & (noisy | (opened != 0)))
+        noisy = (noisy & (v != 0)) | ((levels[1] > 0) & (noisy | (gate != 0)))
         slope *= v
-        noise = levels[0] * (slope * slope) + levels[1] * (opened * opened)
-        of_u, of_v = sums[0] * slope, sums[1] * opened
+        noise = levels[0] * (slope * slope) + levels[1] * (gate * gate)
+        of_u, of_v = sums[0] * slope, sums[1] * gate
         signal = 0.5 * (of_u * of_u + of_v * of_v)
     else:
         of_u = sums[0] * slope
         noise, signal = levels[0] * (slope * slope), of_u * of_u
-    return noise + tl.where(noisy, LEAST_ENERGY, 0.0) - limits.pixel * tl.minimum(signal, y * y)
+    return noise + tl.where(noisy, MIN_ENERGY, 0.0) - limits.pixel * tl.minimum(signal, y * y)
 
 
 @triton.jit
@@ -139,7 +139,7 @@ def pixel_excess(
     if ACTIVATION.is_curved or (ACTIVATION.gate == "relu" and ACTIVATION.branches == 2):
         excess = _gated_excess(sums, levels, results, limits, ACTIVATION)
     elif ACTIVATION.branches == 2:
-        floor = tl.where(tl.minimum(levels[0], levels[1]) > 0, LEAST_ENERGY, 0.0)
+        floor = tl.where(tl.minimum(levels[0], levels[1]) > 0, MIN_ENERGY, 0.0)
         noise = levels[0] * (v * v) + (levels[1] * (u * u) + floor)
         of_u, of_v = sums[0] * v, sums[1] * u
         signal = tl.minimum(0.5 * (of_u * of_u + of_v * of_v), y * y)
@@ -147,9 +147,9 @@ def pixel_excess(
     else:
         signal = tl.minimum(sums[0] * sums[0], y * y)
         if ACTIVATION.gate == "relu":
-            # A ReLU that is surely shut passes no noise on.
-            shut = (u < 0) & ~_near_zero(u, levels[0], limits.value)
-            excess = tl.where(shut, 0.0, levels[0] - limits.pixel * signal)
+            # A ReLU that is surely closed passes no noise on.
+            closed = (u < 0) & ~_near_zero(u, levels[0], limits.value)
+            excess = tl.where(closed, 0.0, levels[0] - limits.pixel * signal)
         else:
             excess = levels[0] - limits.pixel * signal
     return excess
@@ -188,7 +188,7 @@ def fail_for_gradient(
 @job("chunks")
 def _flag_taps_kernel(
     program: tl.tensor,
-    shares: tl.tensor,
+    chunk_sums: tl.tensor,
     levels: tl.tensor,
     flags: tl.tensor,
     limits: Limits,
@@ -205,13 +205,13 @@ def _flag_taps_kernel(
     found = tl.full((BLOCK_COLUMNS, BLOCK_K), 0, tl.float32)
     for start in range(0, COLUMNS, BLOCK_COLUMNS):
         column = start + tl.arange(0, BLOCK_COLUMNS)[:, None]
-        live = (column < COLUMNS) & (k < DEPTH)[None, :]
+        mask = (column < COLUMNS) & (k < DEPTH)[None, :]
         value = tl.full((BLOCK_COLUMNS, BLOCK_K), 0, tl.float32)
         level = value
         for chunk in range(chunks):
             offset = ((chunk * groups + group) * COLUMNS + column) * DEPTH + k[None, :]
-            value += tl.load(shares + offset, live, other=0)
-            level += tl.load(levels + offset, live, other=0)
+            value += tl.load(chunk_sums + offset, mask, other=0)
+            level += tl.load(levels + offset, mask, other=0)
         found += level - limits.pixel * (value * value)
         if STRICT:
             found = fail_near_zero(found, value, level, limits)
@@ -219,14 +219,14 @@ def _flag_taps_kernel(
     tl.store(flags + group * DEPTH + k, noisy.to(tl.uint8), k < DEPTH)
 
 
-def flag_taps(shares: Tensor, levels: Tensor, limits: Limits, strict: bool) -> Tensor:
+def flag_taps(chunk_sums: Tensor, levels: Tensor, limits: Limits, strict: bool) -> Tensor:
     """Judge a weights' gradient [chunks, groups, columns, depth]. Return uint8 [groups, depth]."""
-    chunks, groups, columns, depth = shares.shape
-    flags, block_k = shares.new_empty(groups, depth, dtype=torch.uint8), 32
+    chunks, groups, columns, depth = chunk_sums.shape
+    flags, block_k = chunk_sums.new_empty(groups, depth, dtype=torch.uint8), 32
     launch(
         _flag_taps_kernel,
         groups * cdiv(depth, block_k),
-        shares=shares,
+        chunk_sums=chunk_sums,
         levels=levels,
         flags=flags,
         limits=limits,

@@ -1,4 +1,4 @@
-"""Copies that put operands as the tensor cores want them: rounded, with the summed axis adjacent.
+"""Packs operands as the tensor cores want them: rounded, with the summed axis adjacent.
 
 Weights become one matrix [columns, depth] for each group, on every call, so no copy can go stale.
 An input is copied only if it is not channels-last or needs rounding to TF32. The products read it
@@ -26,8 +26,8 @@ from .indexing import (
     view,
 )
 from .launch import block_for, cdiv, launch
-from .noise import LEAST_WEIGHT_ENERGY, WEIGHTS_GAIN, energy
-from .precision import narrow
+from .noise import MIN_WEIGHT_ENERGY, WEIGHTS_GAIN, energy
+from .precision import round_to
 
 # Orders of the axes g(roup), b(ranch), o(ut channel), i(n channel), h and w: group, columns, depth.
 # A tensor core leaves two adjacent columns in one thread, so interleaved branches gate for free.
@@ -61,22 +61,22 @@ def _pack_weights_kernel(
     energies = tl.full((1, BLOCK), 0, tl.float32)
     for branch in tl.static_range(len(weights)):
         source = weights[branch] + strided_offset(index, sizes, strides[branch])
-        live = (index < count) & (index // branch_step % len(weights) == branch)
-        live &= index % sizes[5] < filled
+        mask = (index < count) & (index // branch_step % len(weights) == branch)
+        mask &= index % sizes[5] < filled
         for tap in range(TAPS):
-            weight = tl.load(source, live, other=0).to(tl.float32)
+            weight = tl.load(source, mask, other=0).to(tl.float32)
             if basis is None:
                 value += weight
             else:
                 value += weight * tl.load(basis + tap * BLOCK_POINTS + point)
-                energies += energy(weight, LEAST_WEIGHT_ENERGY)
+                energies += energy(weight, MIN_WEIGHT_ENERGY)
             source += tap_strides[branch]
     DTYPE: tl.constexpr = packed.dtype.element_ty
     stored = (point < points) & (index < count)
-    tl.store(packed + point * count + index, narrow(value, DTYPE, TF32), stored)
+    tl.store(packed + point * count + index, round_to(value, DTYPE, TF32), stored)
     if basis is not None:
         last = packed + tl.cast(points, INDEX) * count
-        tl.store(last + index, narrow(energies * WEIGHTS_GAIN, DTYPE, TF32), index < count)
+        tl.store(last + index, round_to(energies * WEIGHTS_GAIN, DTYPE, TF32), index < count)
 
 
 def pack_weights(
@@ -134,10 +134,10 @@ def pack_weights(
 
 
 @job("pixels")
-def _stage_kernel(
+def _pack_input_kernel(
     program: tl.tensor,
     source: View,
-    staged: View,
+    packed: View,
     pixels: tl.tensor,
     size: Size,
     CHANNELS: tl.constexpr,
@@ -152,20 +152,20 @@ def _stage_kernel(
     n, h, w = unravel(pixel, size.height, size.width)
     inside = (pixel < pixels) & (c < CHANNELS)
     value = tl.load(address(source, n, c, h, w), inside)
-    tl.store(address(staged, n, c, h, w), narrow(value, value.dtype, TF32), inside)
+    tl.store(address(packed, n, c, h, w), round_to(value, value.dtype, TF32), inside)
 
 
-def stage(x: Tensor, tf32: bool) -> Tensor:
+def pack_input(x: Tensor, tf32: bool) -> Tensor:
     """Return x, channels-last and rounded for tl.dot."""
     if not tf32 and x.is_contiguous(memory_format=torch.channels_last):
         return x
-    staged = torch.empty_like(x, memory_format=torch.channels_last)
+    packed = torch.empty_like(x, memory_format=torch.channels_last)
     block_c, block_p = elementwise_blocks(x.shape[1], elements=4096)
     launch(
-        _stage_kernel,
+        _pack_input_kernel,
         cdiv(x.shape[1], block_c) * cdiv(pixel_count(x), block_p),
         source=view(x),
-        staged=view(staged),
+        packed=view(packed),
         pixels=pixel_count(x),
         size=size_of(x),
         CHANNELS=x.shape[1],
@@ -173,4 +173,4 @@ def stage(x: Tensor, tf32: bool) -> Tensor:
         BLOCK_C=block_c,
         BLOCK_P=block_p,
     )
-    return staged
+    return packed

@@ -1,4 +1,6 @@
-"""Square max-pools: out[i, j] is the maximum of the window at (i, j)·stride − padding.
+"""Computes square max-pools and their gradients.
+
+    out[i, j] = the maximum of the window at (i, j)·stride − padding
 
 As in torch, the first of equal maxima wins, and the last NaN. `argmax` is uint8 and channels-last:
 ((row & 15) << 4) | (column & 15) of the winner, which is unique in a window of at most 16×16.
@@ -29,13 +31,15 @@ from .indexing import (
     view,
 )
 from .launch import block_for, cdiv, launch, split_run
-from .precision import narrow
+from .precision import round_to
 
 LARGEST_POOL = 16
 
 
 @dataclass(frozen=True)
 class Pool:
+    """A square max-pool's geometry. Kernels take it as a constant."""
+
     kernel: int
     stride: int
     padding: int
@@ -58,7 +62,7 @@ def checked_pool(kernel: int, stride: int, padding: int) -> Pool:
 
 def band_rows(out: Tensor, programs_per_band: int) -> int:
     """Output rows for one program. Each band reads again the rows that it shares with the last."""
-    return min(out.shape[2], split_run(out.shape[2], 1, programs_per_band, least_steps=4))
+    return min(out.shape[2], split_run(out.shape[2], 1, programs_per_band, min_steps=4))
 
 
 @triton.jit
@@ -83,7 +87,7 @@ def pool_band(
     n: tl.tensor,
     c: tl.tensor,
     j: tl.tensor,
-    live: tl.tensor,
+    mask: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     size: Size,
@@ -104,7 +108,7 @@ def pool_band(
         columns += (j * POOL.stride - POOL.padding + tap,)
     windows: tl.tuple = ()
     for _ in tl.static_range(OPEN):
-        windows += ((tl.full(live.shape, 0, tl.float32), tl.full(live.shape, 0, tl.int32)),)
+        windows += ((tl.full(mask.shape, 0, tl.float32), tl.full(mask.shape, 0, tl.int32)),)
 
     for step in range(first, last + OPEN):
         rows: tl.tuple = ()
@@ -118,7 +122,7 @@ def pool_band(
                 column = tl.maximum(columns[tap], 0)
                 entries += ((values[tap], (column & 15).to(tl.int32)),)
             value, code = _winner(entries)
-            code = tl.broadcast_to(code, live.shape) | ((row & 15) << 4).to(tl.int32)
+            code = tl.broadcast_to(code, mask.shape) | ((row & 15) << 4).to(tl.int32)
             rows += ((value, code),)
 
         best, winner = _winner(windows[:1] + rows[:HEAD])
@@ -132,9 +136,9 @@ def pool_band(
         closed = tl.cast(step, first.dtype) - OPEN
         if closed >= first:
             target = address(out, n, c, closed, j)
-            tl.store(target, narrow(best, target.dtype.element_ty, False), live)
+            tl.store(target, round_to(best, target.dtype.element_ty, False), mask)
             if argmax is not None:
-                tl.store(address(argmax, n, c, closed, j), winner.to(tl.uint8), live)
+                tl.store(address(argmax, n, c, closed, j), winner.to(tl.uint8), mask)
 
 
 @triton.jit
@@ -146,12 +150,12 @@ def _load_row(
     POOL: tl.constexpr,
     SETTINGS: tl.constexpr,
 ) -> tl.tuple:
-    corner, row_stride, column_stride, live = source
+    corner, row_stride, column_stride, mask = source
     start = corner + row * row_stride
     values: tl.tuple = ()
     for tap in tl.static_range(len(columns)):
         inside = (columns[tap] >= 0) & (columns[tap] < width)
-        value = tl.load(start + columns[tap] * column_stride, live & inside)
+        value = tl.load(start + columns[tap] * column_stride, mask & inside)
         values += (tl.where(inside, value.to(tl.float32), float("-inf")),)
     return values
 
@@ -174,10 +178,10 @@ def _max_pool_kernel(
     n, i, block = unravel(rest, tl.cdiv(out_size.height, band), tl.cdiv(out_size.width, BLOCK_J))
     c = c[:, None]
     j = block * BLOCK_J + tl.arange(0, BLOCK_J)[None, :]
-    live = (c < CHANNELS) & (j < out_size.width)
+    mask = (c < CHANNELS) & (j < out_size.width)
     last = tl.minimum(i * band + band, out_size.height)
-    source = (address(x, n, c, 0, 0), x.row, x.column, live)
-    pool_band(_load_row, source, None, out, argmax, n, c, j, live, i * band, last, size, POOL)
+    source = (address(x, n, c, 0, 0), x.row, x.column, mask)
+    pool_band(_load_row, source, None, out, argmax, n, c, j, mask, i * band, last, size, POOL)
 
 
 def max_pool_forward(
@@ -214,7 +218,7 @@ def unpool(
     argmax: View,
     c: tl.tensor,
     cell: tl.tensor,
-    live: tl.tensor,
+    mask: tl.tensor,
     cells: Size,
     size: Size,
     out_size: Size,
@@ -235,7 +239,7 @@ def unpool(
         totals += (tl.full((c + cell).shape, 0, tl.float32),)
 
     for up in range(WINDOWS):
-        in_row = live & (c < CHANNELS) & (i >= up) & (i - up < out_size.height)
+        in_row = mask & (c < CHANNELS) & (i >= up) & (i - up < out_size.height)
         gradients = address(grad, n, c, i - up, j)
         codes = address(argmax, n, c, i - up, j)
         for back in tl.static_range(WINDOWS):
@@ -256,7 +260,7 @@ def unpool(
     pixels: tl.tuple = ()
     for pixel in tl.static_range(CELL * CELL):
         h, w = top + pixel // CELL - POOL.padding, left + pixel % CELL - POOL.padding
-        exists = live & (h >= 0) & (h < size.height) & (w >= 0) & (w < size.width)
+        exists = mask & (h >= 0) & (h < size.height) & (w >= 0) & (w < size.width)
         pixels += ((h, w, exists, totals[pixel]),)
     return n, pixels
 
@@ -284,7 +288,7 @@ def _max_pool_gradient_kernel(
     for pixel in tl.static_range(len(pixels)):
         h, w, exists, total = pixels[pixel]
         target = address(grad_x, n, c, h, w)
-        tl.store(target, narrow(total, target.dtype.element_ty, TF32), exists & (c < CHANNELS))
+        tl.store(target, round_to(total, target.dtype.element_ty, TF32), exists & (c < CHANNELS))
 
 
 def max_pool_backward(

@@ -1,4 +1,4 @@
-"""Which arithmetic a kernel uses, and the rounding that goes with it. Sums are always float32."""
+"""Decides which arithmetic a kernel uses, and rounds to match. Sums are always float32."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def uses_tf32(like: Tensor, *, matmul: bool = False) -> bool:
     """Whether torch would use TF32 for a convolution, or a matrix product, on such a tensor."""
     if like.dtype != torch.float32 or like.is_cpu:
         return False
-    # The older allow_tf32 switches set these too, but reading them can raise once the two mix.
+    # The older allow_tf32 flags set these too, but reading them can raise once the two mix.
     backends: Any = torch.backends
     return bool((backends.cuda.matmul if matmul else backends.cudnn.conv).fp32_precision == "tf32")
 
@@ -25,7 +25,7 @@ def on_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
 
 
 @triton.jit
-def narrow(value: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.tensor:
+def round_to(value: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.tensor:
     """Round to the nearest DTYPE, or to the nearest TF32, which tl.dot would truncate to."""
     # Triton's interpreter truncates to bfloat16.
     if TF32 or (INTERPRETED and DTYPE.is_bf16()):

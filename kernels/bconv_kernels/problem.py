@@ -1,4 +1,4 @@
-"""What is to be computed, and the interface of the algorithms that can compute it."""
+"""Describes a layer to compute, and the interface of the algorithms that can compute it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

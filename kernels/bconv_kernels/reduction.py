@@ -1,4 +1,6 @@
-"""out = Σ_s partials[s], in a fixed order, so that split sums repeat bit for bit.
+"""Adds up the partial results of split sums in a fixed order, so that they repeat bit for bit.
+
+    out = Σ_s partials[s]
 
 Partials are contiguous. Each branch's output has any strides, which is how a weight gradient
 summed as (row, column, channel) lands in torch's order. A program takes as many splits at once as
@@ -14,12 +16,15 @@ from torch import Tensor
 from .entry import job
 from .indexing import block_indices, strided_offset
 from .launch import block_for, cdiv, launch, split_run
-from .precision import narrow
+from .precision import round_to
 from .problem import PerBranch
 
 
 class Corrections(NamedTuple):
-    """Partials [splits, groups, columns, depth] that hold where `flags` [groups, depth] is set."""
+    """The fallback's partial sums of a weights' gradient, which replace the flagged ones.
+
+    `partials` is [splits, groups, columns, depth], valid where `flags` [groups, depth] is set.
+    """
 
     partials: Any
     flags: Any
@@ -37,8 +42,8 @@ def _total(
     total = tl.full((BLOCK_S, index.shape[0]), 0, tl.float32)
     for start in range(0, splits, BLOCK_S):
         split = start + tl.arange(0, BLOCK_S).to(index.dtype)[:, None]
-        live = (split < splits) & wanted[None, :]
-        total += tl.load(partials + split * count + index[None, :], live, other=0)
+        mask = (split < splits) & wanted[None, :]
+        total += tl.load(partials + split * count + index[None, :], mask, other=0)
     return tl.sum(total, 0)
 
 
@@ -73,10 +78,10 @@ def _sum_partials_kernel(
     branch = tl.where(index < count, index // branch_step % BRANCHES, -1)
     if out_u is not None:
         target = out_u + strided_offset(index, sizes, strides_u)
-        tl.store(target, narrow(value, out_u.dtype.element_ty, False), branch == 0)
+        tl.store(target, round_to(value, out_u.dtype.element_ty, False), branch == 0)
     if out_v is not None:
         target = out_v + strided_offset(index, sizes, strides_v)
-        tl.store(target, narrow(value, out_v.dtype.element_ty, False), branch == 1)
+        tl.store(target, round_to(value, out_v.dtype.element_ty, False), branch == 1)
 
 
 def sum_partials(
@@ -151,7 +156,7 @@ def sum_runs(partials: Tensor) -> Tensor:
     splits, count = partials.shape
     block = block_for(count, largest=64)
     block_s, blocks = 2048 // block, cdiv(count, block)
-    run = split_run(splits, block_s, blocks, least_steps=1)
+    run = split_run(splits, block_s, blocks, min_steps=1)
     out = partials.new_empty(cdiv(splits, run), count)
     launch(
         _sum_runs_kernel,

@@ -1,4 +1,4 @@
-"""Repeat a launcher's work without its Python.
+"""Records a launcher's work once, and repeats it without the launcher's Python.
 
 A launcher and Triton spend tens of microseconds on each launch, which is longer than many kernels
 run. Their decisions depend on layouts alone, so they are recorded once, on meta tensors. A replay
@@ -21,7 +21,7 @@ from torch import Tensor, UntypedStorage
 from .generation import assuming, generation_of
 from .launch import Job, Launch, record, recording, without_autocast
 from .triton_internals import INTERPRETED, bind, compiling_on_threads, parameters_of, stream_reader
-from .workspace import lay_out, storages_of
+from .workspace import plan_workspace, storages_of
 
 # Triton compiles another kernel for a pointer that is not a multiple of it.
 ALIGNMENT = 16
@@ -30,8 +30,8 @@ Places = dict[UntypedStorage, tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class _Part:
-    """A recorded tensor, which starts `offset` bytes after the first element in its slot."""
+class _Pointer:
+    """The place of a recorded tensor: `offset` bytes after the first element in its slot."""
 
     recorded: Tensor
     slot: int
@@ -46,8 +46,9 @@ class _Part:
 
 
 class _Step(NamedTuple):
-    """A launch is `run(*values)`, once each of `pointers` is set: (list, index, slot, offset).
+    """One launch, ready to run.
 
+    It is `run(*values)`, once each of `pointers` is set: (list, index, slot, offset).
     Without pointers, it is `run(slots, addresses)`.
     """
 
@@ -57,7 +58,7 @@ class _Step(NamedTuple):
 
 
 class _Launches:
-    """Recorded launches, for `count` arguments that hold the storages in `places`."""
+    """A callable that runs recorded launches on `count` arguments, whose storages are `places`."""
 
     def __init__(
         self, launches: list[Launch], places: Places, count: int, device: torch.device
@@ -71,7 +72,7 @@ class _Launches:
         # torch allocates its own results.
         outs = (launch.arguments["out"] for launch in launches if launch.kernel is None)
         results = dict.fromkeys(s for out in outs if (s := out.untyped_storage()) not in places)
-        offsets, self.workspace_bytes = lay_out(launches, places.keys() | results.keys())
+        offsets, self.workspace_bytes = plan_workspace(launches, places.keys() | results.keys())
         self._places = places | {storage: (count, offset) for storage, offset in offsets.items()}
         self._places |= {storage: (count + 1 + i, 0) for i, storage in enumerate(results)}
         self._empty_slots = [None] * (1 + len(results))
@@ -115,7 +116,7 @@ class _Launches:
         return [self._step(launch) for launch in self.launches]
 
     def _step(self, launch: Launch) -> _Step:
-        arguments = _mapped(launch.arguments, Tensor, self._part)
+        arguments = _mapped(launch.arguments, Tensor, self._pointer)
         if launch.kernel is None:
             return _Step(functools.partial(_call_torch, **arguments), [], None)
         if (bound := bind(launch.kernel, launch.arguments | launch.options)) is None:
@@ -125,8 +126,8 @@ class _Launches:
 
         def as_lists(values: Iterable[Any]) -> list[Any]:
             listed = [as_lists(value) if isinstance(value, tuple) else value for value in values]
-            parts = ((i, part) for i, part in enumerate(listed) if isinstance(part, _Part))
-            pointers.extend((listed, i, part.slot, part.offset) for i, part in parts)
+            found = ((i, each) for i, each in enumerate(listed) if isinstance(each, _Pointer))
+            pointers.extend((listed, i, each.slot, each.offset) for i, each in found)
             return listed
 
         own = (arguments[name] for name in parameters_of(launch.kernel))
@@ -135,14 +136,15 @@ class _Launches:
         pointers.append((values, 3, -1, 0))
         return _Step(run, values, pointers)
 
-    def _part(self, recorded: Tensor) -> _Part:
+    def _pointer(self, recorded: Tensor) -> _Pointer:
         slot, offset = self._places[recorded.untyped_storage()]
-        return _Part(recorded, slot, offset + recorded.data_ptr())
+        return _Pointer(recorded, slot, offset + recorded.data_ptr())
 
 
 class Replay(_Launches):
-    """`function(*arguments)`, for any arguments with the same layouts, alignments and options.
+    """A recording of `function(*arguments)`, to repeat on tensors of the same layouts.
 
+    Their alignments to 16 bytes must be the same too, and so must the other arguments.
     The function may make tensors and views, and do its work through `launch` and `call_torch`.
 
         replay = Replay(lambda x, out: max_pool_forward(x, 3, 2, 1, out, None), (x, out))
@@ -151,12 +153,12 @@ class Replay(_Launches):
 
     def __init__(self, function: Callable[..., None], arguments: Sequence[Any]) -> None:
         device = next(a.device for a in arguments if isinstance(a, Tensor))
-        stand_ins = [_on_meta(a) if isinstance(a, Tensor) else a for a in arguments]
+        on_meta = [_on_meta(a) if isinstance(a, Tensor) else a for a in arguments]
         with assuming(generation_of(device)), record() as launches:
-            function(*stand_ins)
+            function(*on_meta)
         places = {
             a.untyped_storage(): (position, -a.data_ptr())
-            for position, a in enumerate(stand_ins)
+            for position, a in enumerate(on_meta)
             if isinstance(a, Tensor)
         }
         super().__init__(launches, places, len(arguments), device)
@@ -185,7 +187,7 @@ class Replay(_Launches):
             once += [Launch(*fixed)] if fixed else []
             always += [Launch(*others)] if others else []
 
-        offsets, size = lay_out(once, self._given, lasting=True)
+        offsets, size = plan_workspace(once, self._given, persistent=True)
         places = self._given | {storage: (self._count, at) for storage, at in offsets.items()}
         form = (places, self._count + 1, self._device)
         prepared = torch.empty(size, dtype=torch.uint8, device=self._device)
@@ -247,7 +249,7 @@ def _mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
 
 @torch.no_grad()
 def _interpret(launch: Launch, arguments: dict[str, Any], slots: list[Any], _: list[int]) -> None:
-    tensors = _mapped(arguments, _Part, lambda part: part.view(slots))
+    tensors = _mapped(arguments, _Pointer, lambda pointer: pointer.view(slots))
     launch.kernel[(launch.programs,)](**tensors, **launch.options)
 
 
@@ -256,11 +258,11 @@ def _call_torch(
     slots: list[Any],
     addresses: list[int],
     function: Callable[..., Tensor],
-    inputs: Sequence[_Part],
-    out: _Part,
+    inputs: Sequence[_Pointer],
+    out: _Pointer,
 ) -> None:
     """The result's memory takes the place of a temporary, or of a given tensor that has its own."""
-    result = without_autocast(function, [part.view(slots) for part in inputs])
+    result = without_autocast(function, [pointer.view(slots) for pointer in inputs])
     given, shape, strides = slots[out.slot], out.recorded.shape, out.recorded.stride()
     axes = zip(shape, strides, result.stride(), strict=True)
     if any(size > 1 and wanted != stride for size, wanted, stride in axes):

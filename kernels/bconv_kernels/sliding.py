@@ -1,4 +1,4 @@
-"""A K×1 convolution at stride 1, with weights for each plane n, that loads each input row once.
+"""Computes a K×1 convolution at stride 1, with weights for each plane n, loading each row once.
 
     out[n, (g, o), h, w] = Σ_t Σ_c packed[(n, g), o, (t, c)] · source[n, (g, c), h − padding + t, w]
 
@@ -24,18 +24,18 @@ from .entry import job
 from .generation import generation_of
 from .indexing import Dense, Window, dense
 from .launch import PROGRAMS_TO_FILL_GPU, block_for, cdiv, launch
-from .precision import dot, narrow, via_registers
+from .precision import dot, round_to, via_registers
 
 # Eight slots of 32 columns are the widest wgmma, and half of a thread's registers.
 BLOCK_LINES = 64
-MOST_TAPS = 8
-MOST_CHANNELS = 64
+MAX_TAPS = 8
+MAX_CHANNELS = 64
 
 
 def can_slide(window: Window, channels: int) -> bool:
     """Whether `slide` takes this window and its transpose, at `channels` in a group."""
     plain = window.width == window.stride_h == window.dilation_h == 1
-    return plain and window.padding_h < window.height <= MOST_TAPS and channels <= MOST_CHANNELS
+    return plain and window.padding_h < window.height <= MAX_TAPS and channels <= MAX_CHANNELS
 
 
 def _rows(tensor: Tensor, groups: int) -> Dense:
@@ -44,33 +44,35 @@ def _rows(tensor: Tensor, groups: int) -> Dense:
 
 
 @triton.jit
-def _cut(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+def _split_columns(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
     """A tile's columns in equal parts, from the left."""
     if PARTS == 1:
         parts = (tile,)
     else:
         halves = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
         left, right = tl.split(tl.permute(halves, (0, 2, 1)))
-        parts = _cut(left, PARTS // 2) + _cut(right, PARTS // 2)
+        parts = _split_columns(left, PARTS // 2) + _split_columns(right, PARTS // 2)
     return parts
 
 
 @triton.jit
-def _paste(parts: tl.tuple) -> tl.tensor:
-    """The inverse of `_cut`."""
+def _concat_columns(parts: tl.tuple) -> tl.tensor:
+    """The inverse of `_split_columns`."""
     if len(parts) == 1:
         tile = parts[0]
     else:
         HALF: tl.constexpr = len(parts) // 2
-        halves = tl.permute(tl.join(_paste(parts[:HALF]), _paste(parts[HALF:])), (0, 2, 1))
+        halves = tl.permute(
+            tl.join(_concat_columns(parts[:HALF]), _concat_columns(parts[HALF:])), (0, 2, 1)
+        )
         tile = tl.reshape(halves, (halves.shape[0], 2 * halves.shape[2]))
     return tile
 
 
 @triton.jit
-def _store_row(top: tl.tensor, pitch: int, h: int, sums: tl.tensor, live: tl.tensor) -> None:
+def _store_row(top: tl.tensor, pitch: int, h: int, sums: tl.tensor, mask: tl.tensor) -> None:
     if h >= 0:
-        tl.store(top + h * pitch, narrow(sums, top.dtype.element_ty, False), live)
+        tl.store(top + h * pitch, round_to(sums, top.dtype.element_ty, False), mask)
 
 
 @triton.jit
@@ -139,12 +141,12 @@ def _slide_kernel(
     sums = tl.full((BLOCK_LINES, SLOTS * BLOCK_COLUMNS), 0, tl.float32)
     for r in range(source.height):
         row = tl.load(top + r * pitch * CHANNELS, loaded, other=0)
-        slots = _cut(dot(row, weights, sums, TF32), SLOTS)
+        slots = _split_columns(dot(row, weights, sums, TF32), SLOTS)
         _store_row(out_top, pitch * COLUMNS, r - LAG, slots[0], stored)
         moved = slots[1:]
         moved += (tl.full((BLOCK_LINES, BLOCK_COLUMNS), 0, tl.float32),)
-        sums = _paste(moved)
-    last_rows = _cut(sums, SLOTS)
+        sums = _concat_columns(moved)
+    last_rows = _split_columns(sums, SLOTS)
     for i in tl.static_range(TAPS - 1 - LAG):
         _store_row(out_top, pitch * COLUMNS, source.height + i - LAG, last_rows[i], stored)
 
@@ -152,7 +154,7 @@ def _slide_kernel(
 def slide(
     source: Tensor, packed: Tensor, window: Window, out: Tensor, tf32: bool, paired: bool = False
 ) -> None:
-    """Convolve a staged source with packed weights [planes·groups, columns, depth] into `out`."""
+    """Convolve `source` with packed weights [planes·groups, columns, depth] into `out`."""
     groups, columns = len(packed) // len(source), packed.shape[1]
     channels, lines = source.shape[1] // groups, source.shape[3]
     slots, block_c = block_for(window.height), block_for(channels, smallest=16)

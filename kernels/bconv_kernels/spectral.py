@@ -1,4 +1,4 @@
-"""The spectral algorithm: Fourier along the rows, direct down the columns.
+"""The spectral algorithm convolves in a Fourier basis along rows, and directly down columns.
 
 In the basis of `fourier`, a Kh×Kw convolution is a Kh×1 convolution with one plane for each
 point, which the direct kernels compute. Transforming the columns as well would save more
@@ -29,23 +29,30 @@ from .precision import on_tensor_cores
 from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_partials, sum_runs, sum_weight_partials
 from .sliding import BLOCK_LINES, can_slide, slide, slide_gradient_partials
-from .transforms import analyse, new_spectrum, synthesise, synthesise_taps
+from .transforms import (
+    empty_coefficients,
+    forward_transform,
+    inverse_transform,
+    inverse_transform_taps,
+)
 
-FEWEST_TAPS = 5
-# The spectra of one chunk of samples. Chunks that fit the L2 cache would take the GPU less time
-# than their launches take Python.
+MIN_TAPS = 5
+# For the Fourier coefficients of one chunk of samples. Chunks that fit the L2 cache would take the
+# GPU less time than their launches take Python.
 WORKSPACE_BYTES = 3 * 2**29
 
 
 class _Filters(NamedTuple):
-    """What one direction of the convolution needs of the weights."""
+    """The transformed weights for one direction, and which of their filters are sparse."""
 
-    spectrum: Tensor
+    coefficients: Tensor
     sparse: Tensor | None
 
 
 @dataclass(frozen=True)
 class Spectral:
+    """A `spectral-*` candidate."""
+
     problem: Problem
     plan: RowPlan
     tile: Tile
@@ -75,12 +82,14 @@ class Spectral:
             with together():
                 if number == 0:
                     filters = self._filters(weights, STACKED, tables, packed)
-                inputs = self._analyse(*source, tables.inputs, plan.inputs, energies=True)
+                inputs = self._forward_transform(*source, tables.inputs, plan.inputs, energies=True)
             saved = None if branches is None else branches[chunk]
             addend = x[chunk] if p.residual else None
             epilogue = Epilogue(out[chunk], addend, biases, saved, p.activation.gate)
             product = self._multiply(inputs, filters, self._window, plan.outputs, epilogue.out)
-            flags = self._synthesise(product, filters, tables.outputs, plan.outputs, epilogue)
+            flags = self._inverse_transform(
+                product, filters, tables.outputs, plan.outputs, epilogue
+            )
             recompute_rows(*source, packed, p.window, epilogue, flags, plan.outputs, p.tf32)
 
     def backward(
@@ -111,7 +120,7 @@ class Spectral:
             totals = x.new_empty(p.batch, lines, columns, dtype=torch.float32)
         if has_weights:
             shape = (len(chunks), p.groups, columns // p.groups, p.patch)
-            shares, levels = (x.new_empty(shape, dtype=torch.float32) for _ in range(2))
+            chunk_sums, levels = (x.new_empty(shape, dtype=torch.float32) for _ in range(2))
 
         for number, chunk in enumerate(chunks):
             last, source = number == len(chunks) - 1, (x[chunk], None, IDENTITY)
@@ -121,27 +130,29 @@ class Spectral:
                 if number == 0 and has_x:
                     filters = self._filters(weights, TRANSPOSED, tables, packed)
                 if has_weights:
-                    inputs = self._analyse(*source, tables.inputs, plan.inputs, strict)
-                gradients = self._analyse(
+                    inputs = self._forward_transform(*source, tables.inputs, plan.inputs, strict)
+                gradients = self._forward_transform(
                     *gated, tables.outputs, plan.outputs, has_x or strict, own_totals
                 )
             if has_weights:
                 partials, limits = self._weight_partials(inputs, gradients)
             with together():
                 if has_weights:
-                    outs = (shares[number], levels[number])
-                    synthesise_taps(partials, tables.taps, plan, p, *outs)
+                    outs = (chunk_sums[number], levels[number])
+                    inverse_transform_taps(partials, tables.taps, plan, p, *outs)
                 if grad_x is not None:
                     epilogue = Epilogue(grad_x[chunk], grad[chunk] if p.residual else None)
                     window = self._window.transposed()
                     product = self._multiply(gradients, filters, window, plan.inputs, epilogue.out)
             with together():
                 if last and has_weights:
-                    noisy_taps = flag_taps(shares, levels, limits, strict)
+                    noisy_taps = flag_taps(chunk_sums, levels, limits, strict)
                 if last and totals is not None:
                     totals = sum_runs(totals.flatten(0, 1))
                 if has_x:
-                    flags = self._synthesise(product, filters, tables.inputs, plan.inputs, epilogue)
+                    flags = self._inverse_transform(
+                        product, filters, tables.inputs, plan.inputs, epilogue
+                    )
             with together():
                 if last and has_weights:
                     corrections = recompute_taps(p, x, grad, branches, noisy_taps)
@@ -151,11 +162,11 @@ class Spectral:
         with together():
             sum_partials(totals, grad_biases, p.groups)
             if has_weights:
-                sum_weight_partials(shares, grad_weights, p.groups, corrections)
+                sum_weight_partials(chunk_sums, grad_weights, p.groups, corrections)
 
     @property
     def _dtype(self) -> torch.dtype:
-        """Spectra of float16 could overflow it. TF32 has its precision and float32's range."""
+        """The coefficients' type. float16 could overflow, so it gets TF32, which is as precise."""
         return torch.bfloat16 if self.problem.dtype == torch.bfloat16 else torch.float32
 
     @property
@@ -185,11 +196,13 @@ class Spectral:
         self, weights: Sequence[Tensor], order: str, tables: Tables, packed: Tensor
     ) -> _Filters:
         groups, points, tf32 = self.problem.groups, self.plan.points, self._tf32
-        spectrum = pack_weights(weights, order, groups, self._dtype, tf32, tables.taps, points)
+        coefficients = pack_weights(weights, order, groups, self._dtype, tf32, tables.taps, points)
         branches = len(weights) if order == STACKED else 1
-        return _Filters(spectrum, None if self._is_float32 else sparse_filters(packed, branches))
+        return _Filters(
+            coefficients, None if self._is_float32 else sparse_filters(packed, branches)
+        )
 
-    def _analyse(
+    def _forward_transform(
         self,
         source: Tensor,
         branches: Tensor | None,
@@ -200,22 +213,24 @@ class Spectral:
         totals: Tensor | None = None,
     ) -> Tensor:
         form = (self.plan.points, self.problem.groups, self._dtype, self._tf32)
-        return analyse(source, branches, activation, table, segments, *form, energies, totals)
+        return forward_transform(
+            source, branches, activation, table, segments, *form, energies, totals
+        )
 
     def _multiply(
         self, source: Tensor, filters: _Filters, window: Window, segments: Segments, like: Tensor
     ) -> Tensor:
         """Convolve down the columns in every plane, for the rows of `like`."""
-        packed, tf32 = filters.spectrum, self._tf32
+        packed, tf32 = filters.coefficients, self._tf32
         channels = self.problem.groups * packed.shape[1]
-        product = new_spectrum(like, len(source), channels, segments, self._dtype)
+        product = empty_coefficients(like, len(source), channels, segments, self._dtype)
         if self.sliding:
             slide(source, packed, window, product, tf32, self.plan.paired)
         else:
             convolve(source, packed, window, Epilogue(product), self.tile, tf32, len(source))
         return product
 
-    def _synthesise(
+    def _inverse_transform(
         self,
         product: Tensor,
         filters: _Filters,
@@ -224,9 +239,9 @@ class Spectral:
         epilogue: Epilogue,
     ) -> Tensor:
         result = "output" if epilogue.biases else "gradient"
-        limits = limits_for(self._dtype, self._tf32, filters.spectrum.shape[2], result)
+        limits = limits_for(self._dtype, self._tf32, filters.coefficients.shape[2], result)
         form = (self.problem.groups, self._tf32, self.plan.period)
-        return synthesise(product, table, segments, epilogue, *form, limits, filters.sparse)
+        return inverse_transform(product, table, segments, epilogue, *form, limits, filters.sparse)
 
     def _weight_partials(self, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Limits]:
         operands = (inputs, gradients[: len(inputs)], self._window, self.problem.groups)
@@ -241,7 +256,7 @@ class Spectral:
 def spectral_candidates(problem: Problem) -> list[Spectral]:
     """None unless rows have at least five adjacent taps, at stride 1."""
     taps = problem.kernel[1]
-    if taps < FEWEST_TAPS or problem.stride[1] != 1 or problem.dilation[1] != 1:
+    if taps < MIN_TAPS or problem.stride[1] != 1 or problem.dilation[1] != 1:
         return []
     plan = plan_rows(problem.size[1], taps, problem.padding[1])
     if plan is None:

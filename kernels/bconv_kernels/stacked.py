@@ -1,4 +1,4 @@
-"""One of torch's own convolutions or matrix products for both branches, then the fused gate."""
+"""The stacked algorithm calls cuDNN or cuBLAS once for both branches, and then a fused gate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ from torch import Tensor
 from .gate import Epilogue, apply_epilogue, gate_gradient
 from .indexing import empty_channels_last
 from .launch import call_torch, together
-from .packing import STACKED, pack_weights, stage
+from .packing import STACKED, pack_input, pack_weights
 from .problem import PerBranch, Problem, any_wanted
 from .reduction import sum_partials, sum_weight_partials
 
 
 @dataclass(frozen=True)
 class Stacked:
-    """cuDNN's convolution, channels last."""
+    """The `stacked` candidate for a convolution, which cuDNN computes channels last."""
 
     problem: Problem
     name = "stacked"
@@ -31,15 +31,13 @@ class Stacked:
     ) -> None:
         p = self.problem
         with together():
-            stacked, source = self._stack(weights), stage(x, tf32=False)
-        # With one group the sums are the branches, but for their biases.
-        kept = branches if p.groups == 1 and not p.activation.is_identity else None
-        sums = (
-            empty_channels_last(x, (p.batch, len(stacked), *p.out_size)) if kept is None else kept
-        )
+            stacked, source = self._stack(weights), pack_input(x, tf32=False)
+        # With one group the sums are the saved branches, rewritten only to add the biases.
+        if branches is not None and p.groups == 1 and not p.activation.is_identity:
+            sums, branches = branches, branches if any_wanted(biases) else None
+        else:
+            sums = empty_channels_last(x, (p.batch, len(stacked), *p.out_size))
         call_torch(self._product, source, stacked, out=sums)
-        if kept is not None and not any_wanted(biases):
-            branches = None
         epilogue = Epilogue(out, x if p.residual else None, biases, branches, p.activation.gate)
         apply_epilogue(sums, epilogue, p.groups)
 
@@ -56,7 +54,7 @@ class Stacked:
         p = self.problem
         with together():
             if grad_x is not None or any_wanted(grad_weights):
-                stacked, source = self._stack(weights), stage(x, tf32=False)
+                stacked, source = self._stack(weights), pack_input(x, tf32=False)
             gated, bias_partials = gate_gradient(p, grad, branches, any_wanted(grad_biases))
         # Calls to torch run at once, and the kernels that finish their results afterwards.
         with together():
@@ -96,7 +94,7 @@ class Stacked:
 
 
 class StackedMatmul(Stacked):
-    """cuBLAS's matrix product, for 1×1 maps: it follows the matmul TF32 switch, not cuDNN's."""
+    """The `stacked` candidate for a linear layer. It follows the matmul TF32 flag, not cuDNN's."""
 
     def _product(self, x: Tensor, stacked: Tensor) -> Tensor:
         return (x.flatten(1) @ stacked.flatten(1).T)[..., None, None]

@@ -1,4 +1,6 @@
-"""The stem: out = max_pool(conv(frames / 255, weight) + bias), with "same" padding at stride 1.
+"""Computes a network's stem: a convolution of 8-bit images, fused with a max-pool.
+
+    out = max_pool(conv(frames / 255, weight) + bias), with "same" padding at stride 1
 
 Frames are uint8 [N, H, W, C]. They are first widened: to the weight's type, in which bytes are
 exact, to a multiple of four channels, and by the padding. Patches then load as aligned vectors
@@ -34,7 +36,7 @@ from .indexing import (
 from .launch import block_for, cdiv, contiguous, launch, split_run, together
 from .packing import STACKED, pack_weights
 from .pool import band_rows, checked_pool, pool_band, unpool
-from .precision import dot, narrow, on_tensor_cores
+from .precision import dot, on_tensor_cores, round_to
 from .reduction import sum_partials, sum_weight_partials
 
 # Columns of the map in one row of a program: the rows of one wgmma.
@@ -45,6 +47,8 @@ BYTE_SCALE = tl.constexpr(1 / 255)
 
 @dataclass(frozen=True)
 class _Convolution:
+    """The stem's convolution, without its tensors. Kernels take it as a constant."""
+
     window: Window
     in_channels: int
     out_channels: int
@@ -165,12 +169,12 @@ def _stem_kernel(
     n, i, block = unravel(rest, tl.cdiv(out_size.height, band), tl.cdiv(out_size.width, strip))
     c = c[None, :]
     j = block * strip + tl.arange(0, BLOCK_J)[:, None]
-    live = (c < CONV.out_channels) & (j < tl.minimum(block * strip + strip, out_size.width))
+    mask = (c < CONV.out_channels) & (j < tl.minimum(block * strip + strip, out_size.width))
     offset = 0.0 if bias is None else tl.load(bias + c, c < CONV.out_channels).to(tl.float32)
     left = tl.maximum(block * strip * POOL.stride - POOL.padding, 0) // 2 * 2
     source = (frames, packed, offset, n, c, left)
     last = tl.minimum(i * band + band, out_size.height)
-    pool_band(_convolve_row, source, CONV, out, argmax, n, c, j, live, i * band, last, size, POOL)
+    pool_band(_convolve_row, source, CONV, out, argmax, n, c, j, mask, i * band, last, size, POOL)
 
 
 def stem_forward(
@@ -251,7 +255,7 @@ def _stem_gradient_kernel(
             patches = load_patches(
                 frames, 0, n, h, w, exists, k[None, :], WINDOW, CONV.wide_channels
             )
-            operand = narrow(gradient, patches.dtype, CONV.tf32)
+            operand = round_to(gradient, patches.dtype, CONV.tf32)
             sums = dot(tl.trans(patches), operand, sums, CONV.tf32)
             bias_sums += gradient
 
@@ -288,7 +292,7 @@ def stem_backward(
     if conv.tf32 and block_k > 128 and not generation_of(grad.device).reads_shared_operands:
         warps = 16
     blocks = cdiv(conv.out_channels, block_c) * cdiv(conv.depth, block_k)
-    run = split_run(count, block_cells, blocks, least_steps=2)
+    run = split_run(count, block_cells, blocks, min_steps=2)
     splits = cdiv(count, run)
     weight_partials = grad.new_empty(splits, grad_weight.numel(), dtype=torch.float32)
     bias_partials = grad.new_empty(splits, conv.out_channels, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""The stem as a sliding product and a max-pool, which moves more memory but waits for less of it.
+"""Computes the stem in separate launches, which move more memory but wait for less of it.
 
 Two neighbouring pixels of a row see Kw + 1 columns of the frame. Those values, divided by 255, and
 a 1 for the bias are one pair's channels:
@@ -17,7 +17,7 @@ from torch import Tensor
 from .indexing import Dense, View, Window, address, empty_channels_last, load_patches, unravel, view
 from .launch import block_for, cdiv, contiguous, launch
 from .pool import max_pool_backward, max_pool_forward
-from .precision import narrow, on_tensor_cores
+from .precision import on_tensor_cores, round_to
 from .reduction import sum_partials
 from .sliding import can_slide, slide, slide_gradient_partials
 
@@ -25,6 +25,7 @@ BLOCK = 2048
 
 
 def can_unfuse(frames: Tensor, weight: Tensor, tf32: bool) -> bool:
+    """Whether the unfused stem takes these frames [N, H, W, C] and this weight."""
     fits = can_slide(_window(weight), max(_depth(weight), 2 * len(weight)))
     return fits and frames.shape[2] % 2 == 0 and on_tensor_cores(weight.dtype, tf32)
 
@@ -56,7 +57,7 @@ def _gather_pairs_kernel(
     h, n, j = unravel(pair, samples, frames.width // 2)
     value = load_patches(frames, 0, n, h, j, pair < count, k, SEEN, COLOURS).to(tl.float32)
     value = tl.where(k == DEPTH - 1, 1.0, value * (1 / 255))
-    tl.store(pairs + pair * DEPTH + k, narrow(value, pairs.dtype.element_ty, TF32), pair < count)
+    tl.store(pairs + pair * DEPTH + k, round_to(value, pairs.dtype.element_ty, TF32), pair < count)
 
 
 def _gather_pairs(frames: Tensor, weight: Tensor, tf32: bool) -> Tensor:
@@ -101,7 +102,7 @@ def _pair_weights_kernel(
     is_bias = k == tl.where(row == ROWS // 2, DEPTH - 1, -1)
     if GRADIENT:
         total = tl.load(left) + tl.load(right + tl.where(is_tap, COLOURS, 0))
-        total = narrow(total, own.dtype.element_ty, False)
+        total = round_to(total, own.dtype.element_ty, False)
         tl.store(own, total, is_tap)
         if bias is not None:
             tl.store(bias + out + 0 * k, total, is_bias)
@@ -109,8 +110,8 @@ def _pair_weights_kernel(
         offset = 0.0 if bias is None else tl.where(is_bias, tl.load(bias + out), 0.0)
         shifted = tl.load(own - weight.column, (k >= COLOURS) & (k < (TAPS + 1) * COLOURS), other=0)
         DTYPE: tl.constexpr = paired.dtype.element_ty
-        tl.store(left, narrow(tl.load(own, is_tap, other=0).to(tl.float32) + offset, DTYPE, TF32))
-        tl.store(right, narrow(shifted.to(tl.float32) + offset, DTYPE, TF32))
+        tl.store(left, round_to(tl.load(own, is_tap, other=0).to(tl.float32) + offset, DTYPE, TF32))
+        tl.store(right, round_to(shifted.to(tl.float32) + offset, DTYPE, TF32))
 
 
 def _pair_weights(

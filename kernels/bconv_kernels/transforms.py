@@ -1,12 +1,12 @@
-"""Rows to and from the Fourier basis, as products with its tables.
+"""Transforms rows to and from the Fourier basis, as products with its tables.
 
-    analyse:     spectrum[p, c, h, (n, t)] = Σ_j table[j, p] · source[n, c, h, t·step − shift + j]
-    synthesise:  the transpose, adding segments where they overlap, then the epilogue
+    forward:  coefficients[p, c, h, (n, t)] = Σ_j table[j, p] · source[n, c, h, t·step − shift + j]
+    inverse:  the transpose, adding segments where they overlap, then the epilogue
 
-A spectrum is a channels-last tensor whose samples are the points p and whose columns are the lines
-(n, t). So the direct kernels take it as it is, and one point's row is one run of memory. The rows
-of each product are (h, n, t, c), flattened: there are always enough to fill a wgmma, whatever the
-map's size and channel count.
+The Fourier coefficients form a channels-last tensor whose samples are the points p and whose
+columns are the lines (n, t): segment t of sample n. So the direct kernels take it as it is, and one
+point's row is one run of memory. The rows of each product are (h, n, t, c), flattened: there are
+always enough to fill a wgmma, whatever the map's size and channel count.
 
 A gradient is gated as it is loaded. After the points comes a plane of energies, from which the
 inverse transforms estimate their rounding error; see `noise`.
@@ -24,7 +24,7 @@ from .generation import generation_of
 from .indexing import Size, View, empty_channels_last, size_of, unravel, view
 from .launch import block_for, cdiv, launch
 from .noise import (
-    LEAST_ENERGY,
+    MIN_ENERGY,
     Limits,
     energy,
     fail_for_gradient,
@@ -33,7 +33,7 @@ from .noise import (
     pixel_excess,
     row_level,
 )
-from .precision import dot, narrow, on_tensor_cores
+from .precision import dot, on_tensor_cores, round_to
 from .problem import Problem
 
 
@@ -45,12 +45,12 @@ def _blocking(dtype: torch.dtype, tf32: bool, row_elements: int) -> tuple[int, i
 
 
 @job("count", "samples", "points")
-def _analyse_kernel(
+def _forward_transform_kernel(
     program: tl.tensor,
     source: View,
     branches: View | None,
     table: tl.tensor,
-    spectrum: tl.tensor,
+    coefficients: tl.tensor,
     totals: tl.tensor | None,
     count: tl.tensor,
     samples: tl.tensor,
@@ -68,7 +68,7 @@ def _analyse_kernel(
     BLOCK_POINTS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = spectrum.dtype.element_ty
+    DTYPE: tl.constexpr = coefficients.dtype.element_ty
     ROWS: tl.constexpr = BLOCK_LINES * BLOCK_C
     PITCH: tl.constexpr = ACTIVATION.branches * CHANNELS
     first = program.to(INDEX) * BLOCK_LINES
@@ -79,36 +79,36 @@ def _analyse_kernel(
     point = tl.arange(0, BLOCK_POINTS)[None, :]
     w = segment * segments.step - segments.shift + j[None, :]
     exists = (j < segments.span)[None, :] & (w >= 0) & (w < size.width)
-    basis = narrow(tl.load(table + j[:, None] * BLOCK_POINTS + point), DTYPE, TF32)
+    basis = round_to(tl.load(table + j[:, None] * BLOCK_POINTS + point), DTYPE, TF32)
 
     for start in tl.range(0, CHANNELS, BLOCK_C, num_stages=1):
         c = start + row % BLOCK_C
-        live = (line < count) & (c < CHANNELS)
-        values = load_gated(source, branches, n, c, h, w, live & exists, CHANNELS, ACTIVATION)
+        mask = (line < count) & (c < CHANNELS)
+        values = load_gated(source, branches, n, c, h, w, mask & exists, CHANNELS, ACTIVATION)
         stacked_c = c + c // GROUP * GROUP if PITCH > CHANNELS and GROUP < CHANNELS else c
-        target = spectrum + ((point.to(INDEX) * count + line) * PITCH + stacked_c)
+        target = coefficients + ((point.to(INDEX) * count + line) * PITCH + stacked_c)
         place = line * PITCH + stacked_c
-        energies = spectrum + (tl.cast(points, INDEX) * count * PITCH + place)
+        energies = coefficients + (tl.cast(points, INDEX) * count * PITCH + place)
         for branch in tl.static_range(len(values)):
             sums = tl.full((ROWS, BLOCK_POINTS), 0, tl.float32)
-            sums = dot(narrow(values[branch], DTYPE, TF32), basis, sums, TF32)
-            tl.store(target + branch * GROUP, narrow(sums, DTYPE, TF32), live & (point < points))
+            sums = dot(round_to(values[branch], DTYPE, TF32), basis, sums, TF32)
+            tl.store(target + branch * GROUP, round_to(sums, DTYPE, TF32), mask & (point < points))
             if ENERGIES:
-                total = tl.sum(energy(values[branch], LEAST_ENERGY), 1)[:, None]
-                tl.store(energies + branch * GROUP, narrow(total, DTYPE, TF32), live)
+                total = tl.sum(energy(values[branch], MIN_ENERGY), 1)[:, None]
+                tl.store(energies + branch * GROUP, round_to(total, DTYPE, TF32), mask)
             if totals is not None:
-                tl.store(totals + place + branch * GROUP, tl.sum(values[branch], 1)[:, None], live)
+                tl.store(totals + place + branch * GROUP, tl.sum(values[branch], 1)[:, None], mask)
 
 
-def new_spectrum(
+def empty_coefficients(
     like: Tensor, planes: int, channels: int, segments: Segments, dtype: torch.dtype
 ) -> Tensor:
-    """An empty spectrum for the samples and rows of `like`."""
+    """An empty tensor for the Fourier coefficients of the samples and rows of `like`."""
     shape = (planes, channels, like.shape[2], len(like) * segments.total)
     return empty_channels_last(like, shape, dtype)
 
 
-def analyse(
+def forward_transform(
     source: Tensor,
     branches: Tensor | None,
     activation: Activation,
@@ -126,18 +126,20 @@ def analyse(
     `energies` adds their plane. `totals`, float32 [lines, channels], takes each segment's sum.
     """
     channels, results = source.shape[1], activation.branches
-    spectrum = new_spectrum(source, points + energies, results * channels, segments, dtype)
-    count = spectrum.shape[2] * spectrum.shape[3]
+    coefficients = empty_coefficients(
+        source, points + energies, results * channels, segments, dtype
+    )
+    count = coefficients.shape[2] * coefficients.shape[3]
     block_rows, warps = _blocking(dtype, tf32, results * table.shape[1])
     block_c, block_j = block_for(channels, largest=32), block_for(segments.span, smallest=16)
     programs = cdiv(count * block_c, block_rows)
     launch(
-        _analyse_kernel,
+        _forward_transform_kernel,
         programs,
         source=view(source),
         branches=saved_view(branches),
         table=table,
-        spectrum=spectrum,
+        coefficients=coefficients,
         totals=totals,
         count=count,
         samples=len(source),
@@ -154,15 +156,15 @@ def analyse(
         BLOCK_J=block_j,
         BLOCK_POINTS=table.shape[1],
         num_warps=warps,
-        maxnreg=generation_of(source.device).most_registers,
+        maxnreg=generation_of(source.device).max_registers,
     )
-    return spectrum
+    return coefficients
 
 
 @job("count", "samples", "points", "period")
-def _synthesise_kernel(
+def _inverse_transform_kernel(
     program: tl.tensor,
-    spectrum: tl.tensor,
+    coefficients: tl.tensor,
     table: tl.tensor,
     outputs: Outputs,
     sparse: tl.tensor | None,
@@ -186,7 +188,7 @@ def _synthesise_kernel(
     BLOCK_POINTS: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = spectrum.dtype.element_ty
+    DTYPE: tl.constexpr = coefficients.dtype.element_ty
     ROWS: tl.constexpr = BLOCK_LINES * BLOCK_C
     SUMS: tl.constexpr = ACTIVATION.branches
     first = program.to(INDEX) * BLOCK_LINES
@@ -204,7 +206,7 @@ def _synthesise_kernel(
     excesses = tl.full((BLOCK_LINES, BLOCK_J), 0, tl.float32)
     for start in tl.range(0, GROUP, BLOCK_C, num_stages=1):
         k = start + row % BLOCK_C
-        c, live = group * GROUP + k, (line < count) & (k < GROUP)
+        c, mask = group * GROUP + k, (line < count) & (k < GROUP)
         sums: tl.tuple = ()
         levels: tl.tuple = ()
         for branch in tl.static_range(SUMS):
@@ -214,14 +216,14 @@ def _synthesise_kernel(
             for back in tl.static_range(OVERLAP):
                 position = j + back * segments.step
                 entries = table + position * BLOCK_POINTS + point[:, None]
-                basis = narrow(tl.load(entries, position < segments.span, other=0), DTYPE, TF32)
+                basis = round_to(tl.load(entries, position < segments.span, other=0), DTYPE, TF32)
                 segment = step - back
                 source = ((h * samples + n) * segments.total + segment) * GROUPS + group
-                source = spectrum + ((source * SUMS + branch) * GROUP + k)
-                inside = live & (segment >= 0) & (segment < segments.total)
+                source = coefficients + ((source * SUMS + branch) * GROUP + k)
+                inside = mask & (segment >= 0) & (segment < segments.total)
                 wanted = inside & (point < points)[None, :]
                 terms = tl.load(source + point[None, :] * plane, wanted, other=0)
-                value = dot(narrow(terms, DTYPE, TF32), basis, value, TF32)
+                value = dot(round_to(terms, DTYPE, TF32), basis, value, TF32)
                 energies += tl.load(source + points * plane, inside, other=0).to(tl.float32)
                 if OVERLAP > 1:
                     # Most of a segment's outputs may lie in another line, but not its noise.
@@ -232,14 +234,14 @@ def _synthesise_kernel(
             sums += (value,)
             levels += (row_level(energies, squares, period),)
         results = finish(
-            outputs, sums[0], sums[SUMS - 1], n, c, h, w, live & exists, GROUPS * GROUP, ACTIVATION
+            outputs, sums[0], sums[SUMS - 1], n, c, h, w, mask & exists, GROUPS * GROUP, ACTIVATION
         )
 
         excess = pixel_excess(sums, levels, results, limits, ACTIVATION)
         for branch in tl.static_range(SUMS):
             level = levels[branch]
             if sparse is not None:
-                strict = tl.load(sparse + c * SUMS + branch, live, other=0) != 0
+                strict = tl.load(sparse + c * SUMS + branch, mask, other=0) != 0
                 level = tl.where(strict, level, 0.0)
             else:
                 own = sums[branch], results[branch], level
@@ -253,8 +255,8 @@ def _synthesise_kernel(
     tl.store(flags + lines, tl.max(noisy, 1).to(tl.uint8), lines < count)
 
 
-def synthesise(
-    spectrum: Tensor,
+def inverse_transform(
+    coefficients: Tensor,
     table: Tensor,
     segments: Segments,
     epilogue: Epilogue,
@@ -264,24 +266,24 @@ def synthesise(
     limits: Limits,
     sparse: Tensor | None,
 ) -> Tensor:
-    """Finish the rows whose spectrum has its channels as (group, branch, channel).
+    """Finish the rows whose coefficients have their channels as (group, branch, channel).
 
     Return uint8 [rows, samples, steps along a row, groups]: 1 where they are too noisy to keep.
     `sparse` is that of `noise.sparse_filters`, or None in float32.
     """
     batch, channels, height, width = epilogue.out.shape
     steps, group = cdiv(width + segments.shift, segments.step), channels // groups
-    flags = spectrum.new_empty(height, batch, steps, groups, dtype=torch.uint8)
+    flags = coefficients.new_empty(height, batch, steps, groups, dtype=torch.uint8)
     # In a larger tile, Triton sums the excess over channels in a layout that doubles the work.
-    block_rows, warps = _blocking(spectrum.dtype, tf32, 2 * table.shape[1])
+    block_rows, warps = _blocking(coefficients.dtype, tf32, 2 * table.shape[1])
     # Triton 3.6 makes no wgmma of fewer than 16 columns.
     block_c, block_j = block_for(group, largest=32), block_for(segments.step, smallest=16)
     programs = cdiv(flags.numel() * block_c, block_rows)
     overlap = cdiv(segments.span, segments.step)
     launch(
-        _synthesise_kernel,
+        _inverse_transform_kernel,
         programs,
-        spectrum=spectrum,
+        coefficients=coefficients,
         table=table,
         outputs=epilogue.outputs(),
         sparse=sparse,
@@ -289,7 +291,7 @@ def synthesise(
         limits=limits,
         count=flags.numel(),
         samples=batch,
-        points=len(spectrum) - 1,
+        points=len(coefficients) - 1,
         period=period,
         size=size_of(epilogue.out),
         segments=segments,
@@ -309,7 +311,7 @@ def synthesise(
 
 
 @job("splits", "points", "planes", "period")
-def _synthesise_taps_kernel(
+def _inverse_transform_taps_kernel(
     program: tl.tensor,
     partials: tl.tensor,
     table: tl.tensor,
@@ -329,23 +331,23 @@ def _synthesise_taps_kernel(
 ) -> None:
     index = program.to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     point = tl.arange(0, BLOCK_POINTS).to(INDEX)[:, None]
-    live = (point < points) & (index < count)[None, :]
+    mask = (point < points) & (index < count)[None, :]
     total = tl.full((BLOCK_POINTS, BLOCK), 0, tl.float32)
     energies = tl.full((BLOCK,), 0, tl.float32)
     for split in tl.range(splits, loop_unroll_factor=8):
         first = partials + tl.cast(split, INDEX) * planes * count
-        total += tl.load(first + point * count + index[None, :], live, other=0)
+        total += tl.load(first + point * count + index[None, :], mask, other=0)
         if ENERGIES:
             energies += tl.load(first + tl.cast(points, INDEX) * count + index, index < count)
     for tap in range(TAPS):
         terms = total * tl.load(table + tap * BLOCK_POINTS + point)
         offset = (index // CHANNELS * TAPS + tap) * CHANNELS + index % CHANNELS
         tl.store(out + offset, tl.sum(terms, 0), index < count)
-        level = energies / period + tl.sum(energy(terms, LEAST_ENERGY), 0)
+        level = energies / period + tl.sum(energy(terms, MIN_ENERGY), 0)
         tl.store(levels + offset, level, index < count)
 
 
-def synthesise_taps(
+def inverse_transform_taps(
     partials: Tensor, table: Tensor, plan: RowPlan, problem: Problem, out: Tensor, levels: Tensor
 ) -> None:
     """Sum partials [splits, plane, ..., channel] into float32 `out` [..., tap, channel].
@@ -356,7 +358,7 @@ def synthesise_taps(
     planes = partials.shape[1] // problem.groups
     count, block = out.numel() // taps, 1024 // table.shape[1]
     launch(
-        _synthesise_taps_kernel,
+        _inverse_transform_taps_kernel,
         cdiv(count, block),
         partials=partials,
         table=table,

@@ -1,4 +1,4 @@
-"""Every use of a name that Triton does not document. A test checks each against the release."""
+"""Holds every use of a name that Triton does not document. A test checks each of them."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Places for a pass's temporaries in one allocation. Those never alive at once share memory."""
+"""Places a pass's temporaries in one allocation, where those never alive at once share memory."""
 
 from collections.abc import Collection, Sequence
 
@@ -14,25 +14,29 @@ def storages_of(launch: Launch) -> list[UntypedStorage]:
     return [tensor.untyped_storage() for tensor in launch.tensors]
 
 
-def lay_out(
-    launches: Sequence[Launch], others: Collection[UntypedStorage], lasting: bool = False
+def plan_workspace(
+    launches: Sequence[Launch], external: Collection[UntypedStorage], persistent: bool = False
 ) -> tuple[dict[UntypedStorage, int], int]:
-    """The offset of each storage that is not among `others`, and the bytes that all need.
+    """The offset of each storage that is not among `external`, and the bytes that all need.
 
-    One lives from the first launch that names it to the last, or for ever if `lasting`.
+    One lives from the first launch that names it to the last, or for ever if `persistent`.
     """
-    lives: dict[UntypedStorage, tuple[int, int]] = {}
+    lifetimes: dict[UntypedStorage, tuple[int, int]] = {}
     for number, launch in enumerate(launches):
         for storage in storages_of(launch):
-            if storage not in others:
-                first = lives.get(storage, (number,))[0]
-                lives[storage] = first, len(launches) if lasting else number
+            if storage not in external:
+                first = lifetimes.get(storage, (number,))[0]
+                lifetimes[storage] = first, len(launches) if persistent else number
 
     spans: dict[UntypedStorage, tuple[int, int]] = {}
-    for storage in sorted(lives, key=UntypedStorage.nbytes, reverse=True):
-        first, last = lives[storage]
+    for storage in sorted(lifetimes, key=UntypedStorage.nbytes, reverse=True):
+        first, last = lifetimes[storage]
         start, size = 0, cdiv(storage.nbytes(), ALIGNMENT) * ALIGNMENT
-        taken = (span for s, span in spans.items() if lives[s][0] <= last and first <= lives[s][1])
+        taken = (
+            span
+            for s, span in spans.items()
+            if lifetimes[s][0] <= last and first <= lifetimes[s][1]
+        )
         for begin, end in sorted(taken):
             if begin < start + size:
                 start = max(start, end)

@@ -165,7 +165,7 @@ def test_tf32_rounds_to_nearest_and_keeps_nan():
 
 @pytest.mark.parametrize("conv", [False, True])
 @pytest.mark.parametrize("matmul", [False, True])
-def test_tf32_follows_torchs_switches(monkeypatch, conv, matmul):
+def test_tf32_follows_torchs_flags(monkeypatch, conv, matmul):
     x = torch.empty(1, 1, 1, 1, device="meta")
     # Stand-ins, since the real ones cannot be put back as they were.
     for owner, name, on in (
@@ -179,7 +179,7 @@ def test_tf32_follows_torchs_switches(monkeypatch, conv, matmul):
     assert not kernels.conv_problem(torch.empty(1, 1, 1, 1, device="cpu"), [x]).tf32
 
 
-def test_float16_spectra_do_not_overflow():
+def test_float16_coefficients_do_not_overflow():
     layer = small_layer(dtype=torch.float16, biased=(False,))
     layer.x.fill_(6e4)
     layer.weights[0].mul_(1e-2)

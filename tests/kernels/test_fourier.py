@@ -28,6 +28,6 @@ def test_tables_correlate(width, taps, padding, points):
 
     total, step, shift, span = plan.inputs
     segments = F.pad(x, (shift, span + step)).unfold(0, span, step)[:total]
-    spectrum = (segments @ inputs[:span]) * (weight @ kernel[:taps])
-    y = (spectrum @ outputs[: plan.outputs.span].T).flatten()[: len(expected)]
+    coefficients = (segments @ inputs[:span]) * (weight @ kernel[:taps])
+    y = (coefficients @ outputs[: plan.outputs.span].T).flatten()[: len(expected)]
     assert relative_error(y, expected) <= TOLERANCE[torch.float32]

@@ -8,7 +8,7 @@ from bconv_kernels import conv_candidates, conv_problem
 from bconv_kernels.launch import call_torch, record
 from bconv_kernels.replay import Replay
 from bconv_kernels.triton_internals import parameters_of
-from bconv_kernels.workspace import lay_out, storages_of
+from bconv_kernels.workspace import plan_workspace, storages_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.gpu_workloads import PRECISIONS, bimpala_workloads
@@ -123,7 +123,7 @@ def test_kernels_get_the_addresses_of_the_arguments_and_of_one_workspace(started
     with record() as launches:
         backward(*arguments)
     given = {tensor.untyped_storage() for tensor in arguments}
-    offsets, size = lay_out(launches, given)
+    offsets, size = plan_workspace(launches, given)
     assert size == len(workspace)
 
     def address(value):
@@ -158,7 +158,7 @@ def test_a_replay_makes_no_python_call_for_a_launch(monkeypatch, name):
 
 def test_temporaries_share_memory_only_when_their_lives_are_apart():
     block = next(w for w in bimpala_workloads("bfloat16") if w.candidate == "spectral-sliding")
-    offsets, size = lay_out(block.backward, others=())
+    offsets, size = plan_workspace(block.backward, external=())
     assert size < 0.9 * sum(storage.nbytes() for storage in offsets)
     for number in range(len(block.backward)):
         before, after = (

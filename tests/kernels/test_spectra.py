@@ -83,7 +83,7 @@ def test_convergence_is_tested_for_each_matrix():
     matrices = symmetric(4, 8)
     matrices[1] = torch.eye(8)
     matrices[2, 0, 0], matrices[3, 0, 0] = torch.nan, torch.inf
-    assert jacobi(matrices, most_sweeps=1)[2] == [False, True, False, False]
+    assert jacobi(matrices, max_sweeps=1)[2] == [False, True, False, False]
 
 
 @pytest.mark.parametrize("backend", ["triton", "reference"])
@@ -103,7 +103,7 @@ def test_the_public_functions_follow_the_backend(backend, monkeypatch):
 
 def test_torch_solves_what_the_kernel_does_not(monkeypatch):
     monkeypatch.setenv("BCONV_BACKEND", "triton")
-    hurried = functools.partial(jacobi_eigh, most_sweeps=1)
+    hurried = functools.partial(jacobi_eigh, max_sweeps=1)
     monkeypatch.setattr("bconv_kernels.jacobi.jacobi_eigh", hurried)
     for layer in (FCBilinear(8, 4), FCBilinear(70, 33), FCBilinear(8, 4, dtype=torch.float64)):
         directions = torch.randn(2, layer.out_features)

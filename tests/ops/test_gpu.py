@@ -65,7 +65,7 @@ def kernels_run_by(function):
 
 @pytest.mark.parametrize(
     ("name", "kernel"),
-    [("direct", "convolve"), ("spectral", "analyse"), ("stacked", "torch")],
+    [("direct", "convolve"), ("spectral", "forward_transform"), ("stacked", "torch")],
 )
 def test_a_named_candidate_serves_both_passes(monkeypatch, name, kernel):
     monkeypatch.setenv("BCONV_GPU_CANDIDATE", name)
@@ -87,12 +87,12 @@ def test_the_first_call_while_trials_run(selecting):
     assert all(map(torch.equal, inputs, copies))
     assert {("conv", n) for n in ("direct-64", "spectral-128", "stacked", "torch")} <= {*selecting}
     selecting.clear()
-    assert "analyse" in kernels_run_by(lambda: bconv2d(x, u, v, **SAME))
+    assert "forward_transform" in kernels_run_by(lambda: bconv2d(x, u, v, **SAME))
     assert not selecting
 
 
 def test_a_kernel_that_is_wrong_never_serves(selecting, monkeypatch):
-    monkeypatch.setattr("bconv_kernels.spectral.synthesise", lambda *arguments: None)
+    monkeypatch.setattr("bconv_kernels.spectral.inverse_transform", lambda *arguments: None)
     with pytest.warns(UserWarning, match="does without its spectral.* kernel for conv"):
         assert_matches(bconv2d, two_convs, block(), **SAME)
 

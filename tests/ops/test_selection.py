@@ -192,13 +192,15 @@ def test_lack_of_memory_is_no_fault(race):
 
 def test_a_candidate_that_breaks_the_device_is_never_run_again(race, monkeypatch):
     def crash(*arguments):
-        monkeypatch.setattr(trials, "wait", lambda device: raising(RuntimeError())(None, None))
+        monkeypatch.setattr(
+            trials, "synchronize", lambda device: raising(RuntimeError())(None, None)
+        )
         raise RuntimeError("an illegal memory access was encountered")
 
-    race.runs["rogue"], wait = crash, trials.wait
+    race.runs["rogue"], wait = crash, trials.synchronize
     with pytest.raises(RuntimeError, match=r"rogue kernel for doubling faulted.*Run the program"):
         race.decide()
-    monkeypatch.setattr(trials, "wait", wait)
+    monkeypatch.setattr(trials, "synchronize", wait)
     assert race.in_a_new_process(rows=7).candidates[0] == "quick"
 
 
@@ -234,7 +236,7 @@ def test_another_device_or_version_has_its_own_file(race, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:bconv does without")
-def test_a_remembered_winner_is_checked_again_and_a_mended_one_comes_back(race):
+def test_a_remembered_winner_is_checked_again_and_a_recovered_one_comes_back(race):
     race.decide()
     race.runs["rogue"] = one_wrong_element
     assert race.in_a_new_process().candidates[0] == "quick"
@@ -276,12 +278,12 @@ def test_a_cache_that_cannot_be_written_does_no_harm(race, tmp_path):
 def test_writers_lose_none_of_each_others_times(race, monkeypatch):
     monkeypatch.setattr(store, "_LOCK_SECONDS", -1)
     entry = {"9 9": {"torch": [1.0, 1.0, 0.0]}}
-    writers = [threading.Thread(target=store.remember, args=(CPU, key, entry)) for key in "abcd"]
+    writers = [threading.Thread(target=store.save, args=(CPU, key, entry)) for key in "abcd"]
     for writer in writers:
         writer.start()
     for writer in writers:
         writer.join()
-    assert [store.recall(CPU, key) for key in "abcd"] == [entry] * 4
+    assert [store.load(CPU, key) for key in "abcd"] == [entry] * 4
 
 
 @pytest.mark.filterwarnings("ignore:bconv does without")
@@ -353,7 +355,7 @@ def trial_fault(call, change):
     )
     trial = trials.Trials(work, call, needs, eager=True)
     trial.passes("rogue")
-    return trial.faults["rogue"]
+    return trial.failures["rogue"]
 
 
 def stem_call(dtype, window=(7, 2, 3)):

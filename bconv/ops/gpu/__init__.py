@@ -1,1 +1,1 @@
-"""The Triton backend. Only the modules named after an operation import Triton when loaded."""
+"""The Triton backend. Only `algorithms` imports Triton when it is loaded."""

@@ -1,4 +1,4 @@
-"""Each operation's launchers as plans, whose launches are recorded once and then replayed."""
+"""Turns each operation's launchers into plans, whose launches are recorded and then replayed."""
 
 import contextlib
 import functools
@@ -25,7 +25,8 @@ Launchers = tuple[Callable[..., None], Callable[..., None]]
 
 @work_of.register
 def _conv(call: ConvCall, needs: Sequence[bool]) -> Work:
-    problem = kernels.conv_problem(call.x, call.weights(), *call[5:10], gate=call.gate)
+    geometry = call.stride, call.padding, call.dilation, call.groups, call.residual
+    problem = kernels.conv_problem(call.x, call.weights(), *geometry, gate=call.gate)
     found = kernels.conv_candidates(problem)
     launchers = {each.name: _gated(each, len(call.weights()), lambda t: t) for each in found}
     return _replayed("conv", call, needs, launchers, tf32=uses_tf32(call.x))
@@ -40,14 +41,17 @@ def _linear(call: LinearCall, needs: Sequence[bool]) -> Work:
 
 
 def _gated(candidate: Any, branches: int, view: Callable[[Tensor], Tensor]) -> Launchers:
-    def forward(x: Tensor, *others: Any) -> None:
-        out, saved = (t if t is None else view(t) for t in others[4:])
-        candidate.forward(view(x), others[:branches], others[2:4][:branches], out, saved)
+    """Adapts a candidate to a call's tensors: x, two weights and two biases."""
 
-    def backward(x: Tensor, *others: Any) -> None:
-        grad, saved, grad_x = (t if t is None else view(t) for t in others[4:7])
-        sums = others[7:9][:branches], others[9:][:branches]
-        candidate.backward(grad, view(x), others[:branches], saved, grad_x, *sums)
+    def forward(x: Tensor, u: Tensor, v: Any, bias_u: Any, bias_v: Any, *results: Any) -> None:
+        out, saved = (t if t is None else view(t) for t in results)
+        candidate.forward(view(x), [u, v][:branches], [bias_u, bias_v][:branches], out, saved)
+
+    def backward(x: Tensor, u: Tensor, v: Any, bias_u: Any, bias_v: Any, *others: Any) -> None:
+        *maps, grad_u, grad_v, grad_bias_u, grad_bias_v = others
+        grad, saved, grad_x = (t if t is None else view(t) for t in maps)
+        gradients = [grad_u, grad_v][:branches], [grad_bias_u, grad_bias_v][:branches]
+        candidate.backward(grad, view(x), [u, v][:branches], saved, grad_x, *gradients)
 
     return forward, backward
 
@@ -98,13 +102,12 @@ def _with_chosen_values(call: StemCall, results: Sequence[Tensor]) -> Sequence[T
 def _replayed(
     name: str, call: Any, needs: Sequence[bool], launchers: Mapping[str, Launchers], **fields: Any
 ) -> Work:
+    """The `Work` whose candidates replay these launchers. Each is recorded when first needed."""
+
     @functools.cache
     def replays(candidate: str) -> list[Replay]:
-        (forward, backward), tensors, out = (
-            launchers[candidate],
-            split(call)[0],
-            call.empty_output(),
-        )
+        forward, backward = launchers[candidate]
+        tensors, out = split(call)[0], call.empty_output()
         if not any(needs):
             return [Replay(forward, (*tensors, out, None))]
         outs = [torch.empty_like(t) if n else None for t, n in zip(tensors, needs, strict=True)]
@@ -126,7 +129,9 @@ def _replayed(
     return Work(name, candidates, compile=compile_all, **fields)
 
 
-def _plan(grad_strides: Any, saved_strides: Any, replay: Replay, reverse: Any = None) -> Plan:
+def _plan(
+    grad_strides: Any, saved_strides: Any, replay: Replay, backward_replay: Any = None
+) -> Plan:
     def forward(tensors: Tensors, out: Tensor, saved: Tensor | None) -> None:
         if saved is None and (weights := frozen.current.get()):
             weights.run(replay, tensors, out)
@@ -134,13 +139,14 @@ def _plan(grad_strides: Any, saved_strides: Any, replay: Replay, reverse: Any = 
             replay((*tensors, out, saved))
 
     def backward(tensors: Tensors, grad: Tensor, saved: Tensor, outs: Tensors) -> None:
-        reverse((*tensors, _laid_out(grad, grad_strides), _laid_out(saved, saved_strides), *outs))
+        grad, saved = _with_layout(grad, grad_strides), _with_layout(saved, saved_strides)
+        backward_replay((*tensors, grad, saved, *outs))
 
     return Plan(forward, backward)
 
 
-def _laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """As the launches were recorded and checked."""
+def _with_layout(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """The tensor, or a copy of it, with the strides and alignment that the replay recorded."""
     if tensor.stride() == strides and tensor.data_ptr() % 16 == 0 and not tensor.is_neg():
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

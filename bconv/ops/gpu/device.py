@@ -1,4 +1,4 @@
-"""What the Triton backend needs to know about a device."""
+"""Tells whether the Triton kernels can serve a device, and what else the backend asks of one."""
 
 import functools
 import hashlib
@@ -52,14 +52,15 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def wait(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
+    """Waits for the device's current stream only."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
 
 @functools.cache
 def identity(device: torch.device) -> dict[str, str]:
-    """Whatever may change which candidate is fastest."""
+    """The hardware and versions that may change which candidate is fastest."""
     # The kernels' own text, since a checkout changes without its version.
     sources = sorted(files("bconv_kernels").iterdir(), key=lambda source: source.name)
     text = b"".join(source.read_bytes() for source in sources if source.name.endswith(".py"))

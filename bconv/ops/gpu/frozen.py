@@ -1,4 +1,4 @@
-"""Weights that are packed and transformed once for many calls."""
+"""Lets inference pack and transform unchanging weights once for many calls."""
 
 import weakref
 from collections.abc import Iterator
@@ -13,19 +13,20 @@ from bconv.ops.reference.call import Tensors
 
 
 class FrozenWeights:
-    """Holds the weights' packed forms, whose addresses a CUDA graph may keep."""
+    """A cache of the weights' packed forms, whose addresses a CUDA graph may keep."""
 
     def __init__(self) -> None:
         self._replays: dict[tuple[Any, ...], Any] = {}
-        # Those that got weights made for one call, as autocast and parametrisations make them.
-        self._fleeting: set[Any] = set()
+        # Replays whose weights died, as autocast's and parametrisations' do after each call.
+        self._uncached: set[Any] = set()
 
     def run(self, replay: Any, tensors: Tensors, out: Tensor) -> None:
+        """Runs a forward pass on (x, *weights), and packs the weights only if they are new."""
         key = (replay, *map(id, tensors[1:]))
-        if key not in self._replays and replay not in self._fleeting:
+        if key not in self._replays and replay not in self._uncached:
             self._replays[key] = replay.frozen(range(1, len(tensors)))
             for weight in filter(torch.is_tensor, tensors[1:]):
-                weakref.finalize(weight, _thaw, weakref.ref(self), key)
+                weakref.finalize(weight, _forget, weakref.ref(self), key)
         # Other objects on the same memory, so that the weights themselves can die.
         self._replays.get(key, replay)(
             (*[t if t is None else t.detach() for t in tensors], out, None)
@@ -37,9 +38,9 @@ class FrozenWeights:
             replay.refresh()
 
 
-def _thaw(owner: "weakref.ref[FrozenWeights]", key: tuple[Any, ...]) -> None:
+def _forget(owner: "weakref.ref[FrozenWeights]", key: tuple[Any, ...]) -> None:
     if weights := owner():
-        weights._fleeting.add(key[0])
+        weights._uncached.add(key[0])
         weights._replays.pop(key, None)
 
 

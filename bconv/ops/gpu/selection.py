@@ -1,4 +1,4 @@
-"""Which candidate serves a call: the fastest whose values agree with plain PyTorch's.
+"""Chooses the candidate that serves a call: the fastest whose values agree with PyTorch's.
 
 Unless the user names one, no candidate sees a user's tensors before it has passed a check at their
 shapes, in this process.
@@ -41,6 +41,8 @@ _RAW_VARIABLE = os.environ.encodekey(VARIABLE)
 
 @dataclass(frozen=True)
 class Decision:
+    """The candidates chosen for a call, their plans, and what the trials found."""
+
     # For ordinary calls, and for those in a CUDA graph, where only the device's time counts.
     candidates: tuple[str, str]
     reason: str
@@ -66,7 +68,7 @@ def prepare(call: Any, needs: Sequence[bool]) -> Plan | None:
 
 
 def decide(call: Any, needs: Sequence[bool]) -> Decision:
-    """Looks at the tensors' shapes, strides and types, and never at their values."""
+    """Chooses for a call from its tensors' shapes, strides and types, never their values."""
     (tensors, options), eager = split(call), any(needs) and torch.is_grad_enabled()
     *mode, deterministic, _ = settings(call.x)
     forced = os.environ.get("BCONV_BACKEND") == "triton"
@@ -94,14 +96,14 @@ def decide(call: Any, needs: Sequence[bool]) -> Decision:
             (PLAIN, PLAIN), "a graph is being captured, and no call before it had this shape"
         )
     notice = threading.Timer(QUIET_SECONDS, _announce, (work, call))
-    thawed = frozen.current.set(None)
+    token = frozen.current.set(None)
     try:
         notice.start()
         with torch.no_grad(), internals.no_autocast():
-            decision = _try(work, call, needs, eager, deterministic)
+            decision = _choose(work, call, needs, eager, deterministic)
     finally:
         notice.cancel()
-        frozen.current.reset(thawed)
+        frozen.current.reset(token)
     remember(key, decision)
     return decision
 
@@ -118,6 +120,7 @@ def _family(name: str) -> str:
 
 
 def _named(work: Work, setting: str) -> Decision:
+    """The candidate or family that the user named, or else the best guess, unchecked."""
     names = [*work.candidates, PLAIN]
     name, reason = next((n for n in names if setting in (n, _family(n))), None), "it was asked for"
     if name is None:
@@ -126,14 +129,15 @@ def _named(work: Work, setting: str) -> Decision:
     return Decision((name, name), reason, (None if name == PLAIN else work.candidates[name](),) * 2)
 
 
-def _try(
+def _choose(
     work: Work, call: Any, needs: Sequence[bool], eager: bool, deterministic: bool
 ) -> Decision:
+    """Runs the trials."""
     device, faults_key = call.x.device, f"{work.name} faults"
     try:
         trials = Trials(work, call, needs, eager)
-        for name in store.recall(device, faults_key).keys() & work.candidates.keys():
-            trials.faults[name] = "it faulted on this GPU in an earlier run"
+        for name in store.load(device, faults_key).keys() & work.candidates.keys():
+            trials.failures[name] = "it faulted on this GPU in an earlier run"
         if deterministic:
             first = next(filter(trials.passes, [*work.candidates, PLAIN]))
             names, times = (first, first), dict[str, Times]()
@@ -147,11 +151,12 @@ def _try(
     except torch.OutOfMemoryError:
         return Decision((PLAIN, PLAIN), "there was no memory to try the others")
     except DeviceFaultError as error:
-        store.remember(device, faults_key, {error.candidate: {}})
+        store.save(device, faults_key, {error.candidate: {}})
         raise
 
 
 def _winners(times: Mapping[str, Times]) -> tuple[str, str]:
+    """The fastest as the caller waits for it, and the fastest by the device's time alone."""
     return (
         min(times, key=lambda name: times[name].wall),
         min(times, key=lambda name: times[name].forward + times[name].backward),
@@ -163,7 +168,7 @@ def _measure(trials: Trials) -> tuple[dict[str, Times], str]:
     offered, (key, size) = [*trials.work.candidates, PLAIN], _stored_keys(trials)
     earlier = {
         sides: {n: Times(*t) for n, t in times.items() if {*n.split("+")} <= {*offered}}
-        for sides, times in store.recall(trials.device, key).items()
+        for sides, times in store.load(trials.device, key).items()
     }
     names = offered
     if distances := {sides: _distance(sides, size) for sides, times in earlier.items() if times}:
@@ -171,15 +176,15 @@ def _measure(trials: Trials) -> tuple[dict[str, Times], str]:
         known = earlier[nearest]
         winners = [name for name in _winners(known) if known[name].wall < math.inf]
         # One that was out at the time may work by now: a missing compiler gets installed.
-        mended = [name for name in known if known[name].wall == math.inf and trials.passes(name)]
-        sound = len(winners) == 2 and all(map(trials.passes, winners))
-        if sound and nearest == size and not mended:
+        recovered = [name for name in known if known[name].wall == math.inf and trials.passes(name)]
+        still_valid = len(winners) == 2 and all(map(trials.passes, winners))
+        if still_valid and nearest == size and not recovered:
             timed = {name: times for name, times in known.items() if times.wall < math.inf}
             return timed, "it was the fastest of those that agreed, in an earlier trial"
-        if sound:
-            firsts = {_family(name): name for name in reversed(offered)}.values()
-            others = [*firsts] if distances[nearest] > NEAR else [PLAIN]
-            names = [*dict.fromkeys([*"+".join(winners).split("+"), *mended, *others])]
+        if still_valid:
+            family_guesses = {_family(name): name for name in reversed(offered)}.values()
+            others = [*family_guesses] if distances[nearest] > NEAR else [PLAIN]
+            names = [*dict.fromkeys([*"+".join(winners).split("+"), *recovered, *others])]
     trials.work.compile(name for name in names if name != PLAIN)
     times = {name: trials.times(name) for name in names if trials.passes(name)}
     if any(trials.needs) and (kernels := [name for name in times if name != PLAIN]):
@@ -187,12 +192,12 @@ def _measure(trials: Trials) -> tuple[dict[str, Times], str]:
         if pair[0] != pair[1]:
             times["+".join(pair)] = trials.times("+".join(pair))
     rows = dict.fromkeys(trials.dropped(), [math.inf] * 3) | {n: [*t] for n, t in times.items()}
-    store.remember(trials.device, key, {size: rows})
+    store.save(trials.device, key, {size: rows})
     return times, "it is the fastest of those that agree"
 
 
 def _stored_keys(trials: Trials) -> tuple[str, str]:
-    """Of the layer, and of its input's size, with each side rounded up to a power of two."""
+    """The store's keys for the layer and for its input's size, rounded up to powers of two."""
     (x, *parameters), options = split(trials.call)
     order = sorted(range(x.dim()), key=x.stride)
     layer = [t if t is None else (*t.shape, t.dtype) for t in parameters] or x.shape[1]
@@ -202,6 +207,6 @@ def _stored_keys(trials: Trials) -> tuple[str, str]:
 
 
 def _distance(first: str, second: str) -> float:
-    """In doublings of the number of values."""
+    """How many doublings of the number of values lie between two stored sizes."""
     doublings = [sum(map(int, filter(str.isdecimal, size.split()))) for size in (first, second)]
     return abs(doublings[0] - doublings[1])

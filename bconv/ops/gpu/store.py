@@ -30,7 +30,7 @@ def path_for(device: torch.device) -> Path:
     return cache_folder() / f"gpu-{digest}.json"
 
 
-def recall(device: torch.device, key: str) -> Entry:
+def load(device: torch.device, key: str) -> Entry:
     entry: Any = _entries(device).get(key, {})
     with contextlib.suppress(AttributeError, TypeError):
         rows = [row for times in entry.values() for row in times.values()]
@@ -39,14 +39,14 @@ def recall(device: torch.device, key: str) -> Entry:
     return {}
 
 
-def remember(device: torch.device, key: str, entry: Entry) -> None:
+def save(device: torch.device, key: str, entry: Entry) -> None:
     """Adds to what the key has."""
     with contextlib.suppress(*_HARMLESS):
         path = path_for(device)
         path.parent.mkdir(parents=True, exist_ok=True)
         # The ranks of a distributed run all measure at once.
         with FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS):
-            entries = _entries(device) | {key: recall(device, key) | entry}
+            entries = _entries(device) | {key: load(device, key) | entry}
             content = {"version": VERSION, **identity(device), "seconds": entries}
             write_atomically(path, json.dumps(content).encode())
 

@@ -1,4 +1,4 @@
-"""Candidates run on random inputs of their own, checked against plain PyTorch and timed."""
+"""Runs candidates on random inputs, checks them against plain PyTorch and times them."""
 
 import functools
 import math
@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from bconv.internals import has_saved_tensor_hooks, keep_gpu_busy
-from bconv.ops.gpu.device import wait
+from bconv.ops.gpu.device import synchronize
 from bconv.ops.gpu.work import PLAIN, Work, random_like
 from bconv.ops.plain import plain_function, plain_plan
 from bconv.ops.prepared import Prepared
 from bconv.ops.reference.call import Plan, rebuilder, split
 
-# They tell a wrong result from rounding, cuDNN's included. Tests hold the accuracy.
+# These relative errors only tell a wrong result from rounding. The tests are stricter.
 LIMITS = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # A round queues this much work before it waits, so that launches overlap it as they do in use.
 ROUND_SECONDS = 2e-3
@@ -30,7 +30,7 @@ _CYCLES_PER_SECOND = 3e9
 
 
 class Times(NamedTuple):
-    """In seconds."""
+    """A candidate's times, in seconds."""
 
     wall: float  # of a call and its backward pass, as the caller waits for them
     forward: float  # of the device alone. Plain PyTorch's includes its backward pass
@@ -50,8 +50,9 @@ class DeviceFaultError(RuntimeError):
 
 
 class Trials:
-    """Writes to none of the caller's tensors, and draws from none of torch's generators.
+    """The checks and timings of one call's candidates.
 
+    They write to none of the caller's tensors, and draw from none of torch's generators.
     The name "a+b" stands for a's forward pass and b's backward pass.
     """
 
@@ -59,22 +60,22 @@ class Trials:
         """An `eager` call goes through autograd; any other is made by the operator."""
         self.work, self.needs, self.eager, self.device = work, needs, eager, call.x.device
         # Why each candidate that was checked is out, or None.
-        self.faults: dict[str, str | None] = {PLAIN: None}
+        self.failures: dict[str, str | None] = {PLAIN: None}
         generator = torch.Generator(self.device).manual_seed(0)
         self.call = work.sample(call, generator)
         self.tensors = split(self.call)[0]
         self.grad = random_like(call.empty_output(), generator, _GRADIENT_SCALE)
         # TF32 has float16's mantissa.
         self.limit = LIMITS[torch.float16 if work.tf32 else self.grad.dtype]
-        # The judge computes in float32, so that its own rounding hides nothing.
-        self.judge = rebuilder(call)([*map(_widened, self.tensors)])
-        results = self.judge.output_and_saved() if any(needs) else [self.judge.reference()]
-        self.expected = [*work.comparable(self.judge, results)]
+        # The reference computes in float32, so that its own rounding hides nothing.
+        self.float32_call = wide = rebuilder(call)([*map(_as_float32, self.tensors)])
+        results = wide.output_and_saved() if any(needs) else [wide.reference()]
+        self.expected = [*work.comparable(wide, results)]
         if any(needs):
             self.saved = call.empty_saved().copy_(results[1])
-            self.expected += self.judge.gradients(self.grad.float(), _widened(self.saved), needs)
+            self.expected += wide.gradients(self.grad.float(), _as_float32(self.saved), needs)
         # An earlier fault must surface here, not in some candidate's turn.
-        wait(self.device)
+        synchronize(self.device)
 
     def plan(self, name: str) -> Plan | None:
         if name == PLAIN:
@@ -83,13 +84,14 @@ class Trials:
         return Plan(plans[0].forward, plans[-1].backward)
 
     def passes(self, name: str) -> bool:
+        """Whether the candidate runs and agrees with PyTorch. Each is checked once."""
         for part in name.split("+"):
-            if part not in self.faults:
-                self.faults[part] = self._fault(part)
-        return all(self.faults[part] is None for part in name.split("+"))
+            if part not in self.failures:
+                self.failures[part] = self._failure(part)
+        return all(self.failures[part] is None for part in name.split("+"))
 
     def dropped(self) -> dict[str, str]:
-        return {name: fault for name, fault in self.faults.items() if fault is not None}
+        return {name: failure for name, failure in self.failures.items() if failure is not None}
 
     def times(self, name: str) -> Times:
         step, plan = self.step(name), self.plan(name)
@@ -124,34 +126,35 @@ class Trials:
 
         return train if training else functools.partial(run, *tensors)
 
-    def _fault(self, name: str) -> str | None:
+    def _failure(self, name: str) -> str | None:
         from triton.runtime.errors import OutOfResources
 
         try:
-            fault = self._disagreement(name)
+            failure = self._disagreement(name)
         except (torch.OutOfMemoryError, OutOfResources):
             return "it needs more memory than this GPU has to spare"
         except Exception as error:  # compilers, launchers and drivers each have their own
             try:
-                wait(self.device)
+                synchronize(self.device)
             except RuntimeError:
                 raise DeviceFaultError(self.work.name, name) from error
             last_line = (str(error).strip().splitlines() or [""])[-1]
-            fault = f"it failed with {type(error).__name__}: {last_line}"
-        if fault is not None:
-            message = f"bconv does without its {name} kernel for {self.work.name}: {fault}"
+            failure = f"it failed with {type(error).__name__}: {last_line}"
+        if failure is not None:
+            message = f"bconv does without its {name} kernel for {self.work.name}: {failure}"
             warnings.warn(message, stacklevel=1)
-        return fault
+        return failure
 
     def _disagreement(self, name: str) -> str | None:
         plan: Any = self.plan(name)
-        out = _spoilt(self.call.empty_output())
-        saved = _spoilt(self.call.empty_saved()) if any(self.needs) else None
+        out = _poisoned(self.call.empty_output())
+        saved = _poisoned(self.call.empty_saved()) if any(self.needs) else None
         plan.forward(self.tensors, out, saved)
-        results = [*self.work.comparable(self.judge, [out] if saved is None else [out, saved])]
+        written = [out] if saved is None else [out, saved]
+        results = [*self.work.comparable(self.float32_call, written)]
         if saved is not None:
             pairs = zip(self.tensors, self.needs, strict=True)
-            outs: list[Any] = [_spoilt(torch.empty_like(t)) if n else None for t, n in pairs]
+            outs: list[Any] = [_poisoned(torch.empty_like(t)) if n else None for t, n in pairs]
             plan.backward(self.tensors, self.grad, self.saved, outs)
             results += outs
         for actual, expected in zip(results, self.expected, strict=True):
@@ -170,11 +173,11 @@ def _best_seconds(run: Callable[[], object], device: torch.device) -> float:
     run()  # cuDNN tries its own algorithms in a first call, which can outlast the deadline
     best, repeats, deadline = math.inf, 1, time.perf_counter() + SECONDS_PER_CANDIDATE
     for _ in range(ROUNDS):
-        wait(device)
+        synchronize(device)
         start = time.perf_counter()
         for _ in range(repeats):
             run()
-        wait(device)
+        synchronize(device)
         end = time.perf_counter()
         best = min(best, (end - start) / repeats)
         repeats = math.ceil(ROUND_SECONDS / best)
@@ -194,16 +197,16 @@ def _device_seconds(run: Callable[[], object], wall: float, device: torch.device
             start.record()
             run()
             end.record()
-            wait(device)
+            synchronize(device)
     return min(start.elapsed_time(end) for start, end in rounds) / 1e3
 
 
-def _spoilt(tensor: Tensor) -> Tensor:
-    """So that what a kernel leaves unwritten cannot pass."""
+def _poisoned(tensor: Tensor) -> Tensor:
+    """Fills it with NaN or 255, so that what a kernel leaves unwritten cannot pass."""
     return tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
 
 
-def _widened(value: Any) -> Any:
+def _as_float32(value: Any) -> Any:
     return value.float() if value is not None and value.is_floating_point() else value
 
 

@@ -1,4 +1,4 @@
-"""A call's Triton candidates, described so that they can be tried."""
+"""Describes a call's Triton candidates, so that the trials can run them."""
 
 import functools
 import math
@@ -29,7 +29,7 @@ def random_like(tensor: Tensor, generator: Generator, scale: float = 1.0) -> Ten
 
 
 def random_call(call: Any, generator: Generator) -> Any:
-    """Its parameters are scaled so that their sums stay near 1, and fit float16."""
+    """The call on random tensors, with parameters scaled so that sums stay near 1 in float16."""
     x, *others = split(call)[0]
     parameters = [
         t if t is None else random_like(t, generator, math.prod(t.shape[1:]) ** -0.5)
@@ -40,6 +40,8 @@ def random_call(call: Any, generator: Generator) -> Any:
 
 @dataclass(frozen=True)
 class Work:
+    """The Triton candidates for one call, and how to check them."""
+
     name: str
     # Each makes its plan on request. Best guess first. All save the same values, so their passes
     # can be mixed.
@@ -55,5 +57,5 @@ class Work:
 
 @functools.singledispatch
 def work_of(call: Any, needs: Sequence[bool]) -> Work:
-    """Each kind of call that has Triton kernels registers its own."""
+    """The call's candidates. Each kind of call that has Triton kernels registers its own."""
     return Work(type(call).__name__, {})
