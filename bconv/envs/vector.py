@@ -178,6 +178,12 @@ class ProcgenEnvironments:
         return self._games.frames()
 
     def step(self, actions: NDArray[np.int64]) -> Step:
+        actions = np.asarray(actions)
+        # procgen-gym would broadcast a single action to every game.
+        if actions.shape != (self._count,):
+            raise ValueError(
+                f"actions must be [{self._count}], one for each game; got {list(actions.shape)}"
+            )
         return Step(*self._games.step(actions))
 
     def states(self, indices: Iterable[int] | None = None) -> list[bytes]:

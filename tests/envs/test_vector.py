@@ -156,6 +156,13 @@ def test_states_of_another_game_never_reach_procgen():
         maze.restore(maze.states() * 2)
 
 
+def test_every_game_needs_its_own_action():
+    games = make_environments(Levels("maze"), 2, 0)
+    assert games.step([NOTHING, NOTHING]).ended.tolist() == [False, False]
+    with pytest.raises(ValueError, match=r"actions must be \[2\], one for each game; got \[1\]"):
+        games.step(np.array([NOTHING]))
+
+
 class SlowToReset:
     """As envpool: after an episode ends, the next step only resets. Frames count the steps."""
 
