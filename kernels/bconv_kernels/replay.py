@@ -198,6 +198,7 @@ class Frozen:
     """A replay whose launches on constant arguments run in its first call and in `refresh` alone.
 
     Their results keep their addresses for as long as this lives, so a CUDA graph may read them.
+    The first call must come before the capture, in which nothing would run.
     """
 
     def __init__(
@@ -277,8 +278,14 @@ def _call_torch(
 
 
 def _has_own_memory(given: Tensor, like: Tensor) -> bool:
-    whole = given._base is None and given.untyped_storage().nbytes() == like.nbytes
-    return whole and given.dtype == like.dtype
+    """Whether `given` is all of its storage, and no other tensor would miss what it is set to.
+
+    `_base` cannot tell: views have none in inference mode or inside a dispatch mode.
+    """
+    storage = given.untyped_storage()
+    # The two users are `given` and `storage` itself.
+    alone = torch._C._storage_Use_Count(storage._cdata) == 2
+    return alone and storage.nbytes() == like.nbytes and given.dtype == like.dtype
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

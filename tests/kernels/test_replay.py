@@ -202,11 +202,13 @@ def test_a_result_of_torchs_is_adopted_without_a_copy():
     assert out.data_ptr() == made[0].data_ptr()
 
 
+@pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize("rows", [slice(0, 5), slice(1, 4)])
-def test_a_view_is_written_where_it_lies(rows):
-    x, whole = normal(5, 4), torch.zeros(5, 4)
-    arguments = x[rows], whole[rows]
-    Replay(doubling([]), arguments)(arguments)
+def test_a_view_is_written_where_it_lies(rows, inference):
+    with torch.inference_mode(inference):  # in which a view does not know its base
+        x, whole = normal(5, 4), torch.zeros(5, 4)
+        arguments = x[rows], whole[rows]
+        Replay(doubling([]), arguments)(arguments)
     expected = torch.zeros(5, 4)
     expected[rows] = 2 * x[rows]
     assert torch.equal(whole, expected)

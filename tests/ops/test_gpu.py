@@ -5,12 +5,13 @@ import torch
 from bconv_kernels.launch import record
 from torch.func import grad, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from bconv import BConv2D, FCBilinear, b_sym, bconv2d, decompose
 from bconv.nn import MaxPool, Stem
 from bconv.ops import cache, frozen_weights, relu_conv2d
-from bconv.ops.gpu import trials
+from bconv.ops.gpu import frozen, trials
 from bconv.ops.pool import Window
 from tests.kernels.support import TOLERANCE
 from tests.oracle import (
@@ -162,6 +163,33 @@ def test_frozen_weights_that_are_made_for_each_call_are_not_held():
             expected = two_convs(x.double(), scale * u.double(), v.double(), **SAME)
             assert_close(bconv2d(x, scale * u, v, **SAME), expected)
         assert not weights._replays
+
+
+def test_weights_are_not_frozen_by_a_call_that_is_only_captured(monkeypatch):
+    monkeypatch.setenv("BCONV_GPU_CANDIDATE", "direct")
+    x, u, v = block()
+    with frozen_weights():
+        with monkeypatch.context() as patch:
+            # As in a capture, no launch runs.
+            patch.setattr(frozen, "is_capturing", lambda device: True)
+            patch.setattr("bconv_kernels.replay._Launches.__call__", lambda *_: None)
+            bconv2d(x, u, v, **SAME)
+        expected = two_convs(x.double(), u.double(), v.double(), **SAME)
+        assert_close(bconv2d(x, u, v, **SAME), expected)
+
+
+def test_an_exported_programs_gradient_under_a_dispatch_mode(monkeypatch):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            return operator(*arguments, **keywords or {})
+
+    monkeypatch.setenv("BCONV_GPU_CANDIDATE", "stacked")
+    layer, x = BConv2D(2, 2, 3), channels_last(torch.randn(2, 2, 4, 4)).requires_grad_()
+    y = torch.export.export(layer, (x,)).module()(x).sum()
+    with Watch():
+        (actual,) = torch.autograd.grad(y, x)
+    weights = layer.weight_u.double(), layer.weight_v.double()
+    assert_close(actual, torch.autograd.grad(two_convs(x.double(), *weights).sum(), x)[0].double())
 
 
 def test_saved_tensors_may_come_back_in_another_layout():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bconv.ops.gpu.device import is_capturing
 from bconv.ops.reference.call import Tensors
 
 
@@ -23,7 +24,9 @@ class FrozenWeights:
     def run(self, replay: Any, tensors: Tensors, out: Tensor) -> None:
         """Runs a forward pass on (x, *weights), and packs the weights only if they are new."""
         key = (replay, *map(id, tensors[1:]))
-        if key not in self._replays and replay not in self._uncached:
+        is_new = key not in self._replays and replay not in self._uncached
+        # A capture runs nothing, so later calls would read weights that were never packed.
+        if is_new and not is_capturing(out.device):
             self._replays[key] = replay.frozen(range(1, len(tensors)))
             for weight in filter(torch.is_tensor, tensors[1:]):
                 weakref.finalize(weight, _forget, weakref.ref(self), key)
