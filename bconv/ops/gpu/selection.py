@@ -75,17 +75,8 @@ def decide(call: Any, needs: Sequence[bool]) -> Decision:
     setting = os.environ.get(VARIABLE) or (TRITON if forced else FASTEST)
     if setting not in SETTINGS:
         raise ValueError(f"{VARIABLE} must be one of {', '.join(SETTINGS)}; got {setting!r}")
-    key = (
-        Decision,
-        type(call),
-        signature(tensors),
-        options,
-        tuple(needs),
-        eager,
-        setting,
-        *mode,
-        deterministic,
-    )
+    mode += [eager, setting, deterministic]
+    key = (Decision, type(call), signature(tensors), options, tuple(needs), *mode)
     if found := recall(key):
         return found
     work = work_of(call, needs)
@@ -95,7 +86,8 @@ def decide(call: Any, needs: Sequence[bool]) -> Decision:
         return Decision(
             (PLAIN, PLAIN), "a graph is being captured, and no call before it had this shape"
         )
-    notice = threading.Timer(QUIET_SECONDS, _announce, (work, call))
+    # Its thread may outlive this call, so it gets none of the caller's tensors.
+    notice = threading.Timer(QUIET_SECONDS, _announce, (work.name, list(call.x.shape)))
     token = frozen.current.set(None)
     try:
         notice.start()
@@ -108,10 +100,10 @@ def decide(call: Any, needs: Sequence[bool]) -> Decision:
     return decision
 
 
-def _announce(work: Work, call: Any) -> None:
+def _announce(name: str, shape: list[int]) -> None:
     logging.getLogger("bconv").warning(
-        f"bconv is compiling, checking and timing its {work.name} kernels for an input of shape "
-        f"{list(call.x.shape)}. Later calls and later runs reuse the result."
+        f"bconv is compiling, checking and timing its {name} kernels for an input of shape "
+        f"{shape}. Later calls and later runs reuse the result."
     )
 
 
