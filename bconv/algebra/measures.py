@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bconv.coefficients.threads import map_over_threads
+from bconv.spectra.threads import map_over_threads
 
 # Powers of the transition matrix are followed this far.
 HORIZON = 200
