@@ -28,7 +28,8 @@ install_and_train() {
     bconv train --game maze --steps 512 --envs 8 --rollout 32 --out "runs/$1"
 }
 
-install_and_train git "bconv-torch[lab,notebook] @ git+file://$work/clone"
+# The pip that comes with Python 3.10 refuses a URL without a host.
+install_and_train git "bconv-torch[lab,notebook] @ git+file://localhost$work/clone"
 pip wheel --quiet --no-deps --wheel-dir dist ./clone
 install_and_train wheel "$(echo dist/*.whl)[lab,notebook]"
 
