@@ -52,13 +52,13 @@ def gate_and_gradient(
         value, complement = _sigmoid(u)
         gradient = grad * (value * complement)
     elif ACTIVATION.gate == "silu":
-        weight, complement = _sigmoid(u)
-        value = u * weight
-        gradient = grad * (weight + value * complement)
+        factor, complement = _sigmoid(u)
+        value = u * factor
+        gradient = grad * (factor + value * complement)
     elif ACTIVATION.gate == "gelu":
-        weight = 0.5 + 0.5 * tl.erf(u * 0.7071067811865476)
-        value = u * weight
-        gradient = grad * (weight + 0.3989422804014327 * u * tl.exp(-0.5 * u * u))
+        factor = 0.5 + 0.5 * tl.erf(u * 0.7071067811865476)
+        value = u * factor
+        gradient = grad * (factor + 0.3989422804014327 * u * tl.exp(-0.5 * u * u))
     else:
         value, gradient = u, grad
     return value, gradient

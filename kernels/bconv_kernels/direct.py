@@ -68,10 +68,16 @@ class Direct:
                 # An infinite weight times a tap that finds no output gives a false NaN. Plain u·v
                 # needs no cure, since that weight makes every output's gradient non-finite anyway.
                 bilinear = p.branches == 2 and p.activation.gate == "none"
-                recompute = not bilinear or p.stride != (1, 1) or p.dilation != (1, 1)
+                recompute_nans = not bilinear or p.stride != (1, 1) or p.dilation != (1, 1)
                 window = p.window.transposed()
                 convolve(
-                    gated, packed, window, epilogue, self.tile, p.tf32, recompute_nans=recompute
+                    gated,
+                    packed,
+                    window,
+                    epilogue,
+                    self.tile,
+                    p.tf32,
+                    recompute_nans=recompute_nans,
                 )
 
 

@@ -278,7 +278,7 @@ def _call_torch(
 
 
 def _has_own_memory(given: Tensor, like: Tensor) -> bool:
-    """Whether `given` is all of its storage, and no other tensor would miss what it is set to.
+    """Whether `given` is all of its storage, and no other tensor shares that.
 
     `_base` cannot tell: views have none in inference mode or inside a dispatch mode.
     """

@@ -32,12 +32,8 @@ def plan_workspace(
     for storage in sorted(lifetimes, key=UntypedStorage.nbytes, reverse=True):
         first, last = lifetimes[storage]
         start, size = 0, cdiv(storage.nbytes(), ALIGNMENT) * ALIGNMENT
-        taken = (
-            span
-            for s, span in spans.items()
-            if lifetimes[s][0] <= last and first <= lifetimes[s][1]
-        )
-        for begin, end in sorted(taken):
+        overlapping = (s for s in spans if lifetimes[s][0] <= last and first <= lifetimes[s][1])
+        for begin, end in sorted(spans[s] for s in overlapping):
             if begin < start + size:
                 start = max(start, end)
         spans[storage] = start, start + size
