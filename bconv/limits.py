@@ -1,4 +1,4 @@
-"""The range check for sizes. Loads no torch, so that a refusal is quick."""
+"""Checks that a size is in range. It loads no torch, so that a refusal is quick."""
 
 from numbers import Integral
 

@@ -1,4 +1,4 @@
-"""Estimates with confidence intervals."""
+"""Computes estimates with confidence intervals."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -34,7 +34,7 @@ class Estimate:
     count: int
 
     def within(self, least: float, most: float = math.inf) -> "Estimate":
-        """With the interval cut off at the values that are possible."""
+        """The same estimate, with its interval cut off at the values that are possible."""
         if self.low is None or self.high is None:
             return self
         return replace(self, low=max(float(least), self.low), high=min(float(most), self.high))
@@ -132,7 +132,7 @@ def difference_interval(a: Estimate, b: Estimate, factor: float = 1.0) -> Estima
 def bootstrap_interval(
     statistic: Callable[[NDArray[np.float64]], NDArray[np.float64]], groups: NDArray
 ) -> Estimate:
-    """A statistic of samples that depend on each other within `groups`; a percentile interval.
+    """A percentile interval for a statistic of samples that depend on each other within `groups`.
 
     `statistic` maps weights [draws, samples], how often each sample was drawn, to values [draws].
     """

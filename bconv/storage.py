@@ -109,11 +109,11 @@ class FileFormat:
 
 
 def _with_checksums(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> dict[str, str]:
-    notes = {key: value for key, value in metadata.items() if key != _HEADER_KEY}
-    notes[_DATA_KEY] = _data_checksum(tensors)
+    entries = {key: value for key, value in metadata.items() if key != _HEADER_KEY}
+    entries[_DATA_KEY] = _data_checksum(tensors)
     layouts = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
-    header = json.dumps([notes, layouts], sort_keys=True).encode()
-    return notes | {_HEADER_KEY: f"{zlib.crc32(header):08x}"}
+    header = json.dumps([entries, layouts], sort_keys=True).encode()
+    return entries | {_HEADER_KEY: f"{zlib.crc32(header):08x}"}
 
 
 def _data_checksum(tensors: Mapping[str, Tensor]) -> str:

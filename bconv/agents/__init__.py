@@ -1,4 +1,4 @@
-"""The agents and their checkpoints."""
+"""Defines bconv's agents, and saves and loads any agent."""
 
 from bconv.agents.checkpoint import Checkpoint, Stage, export, load, save
 from bconv.agents.impala import Bimpala, Impala, ReluImpala, SwigluImpala, make_agent

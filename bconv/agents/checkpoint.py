@@ -1,4 +1,4 @@
-"""Agents in files. Loading one runs no code."""
+"""Saves, loads and exports agents. Loading one runs no code."""
 
 import io
 import json
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bconv.agents.impala import FRAME_SHAPE, STAGES, Impala
-from bconv.agents.stored import architecture_of, change_to, restored, stored_tensors
+from bconv.agents.stored import architecture_of, describe_change, restore_agent, stored_tensors
 from bconv.agents.weights import from_published, published_state_dict
 from bconv.envs.games import Levels, installed_engine
 from bconv.storage import FileFormat, FilePath, write_atomically
@@ -110,11 +110,11 @@ class Checkpoint:
     def from_stored(
         tensors: dict[str, Tensor], notes: dict[str, str], into: nn.Module | None = None
     ) -> "Checkpoint":
-        """From what `tensors` and `notes` gave, in any release."""
+        """Rebuilds a checkpoint from what `tensors` and `notes` gave, in any release."""
         try:
             history, unit = _history_from(notes), json.loads(notes["value_unit"])
             # Version 1 did not name the architecture.
-            agent = restored(tensors, json.loads(notes.get("architecture", "null")), into)
+            agent = restore_agent(tensors, json.loads(notes.get("architecture", "null")), into)
             return Checkpoint(agent, history, None if unit is None else float(unit))
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"its metadata is incomplete ({error!r})") from error
@@ -132,7 +132,7 @@ class Checkpoint:
                 return Checkpoint.from_stored(tensors, notes, into)
             if into is None or "hidden_fc1.weight" in tensors.keys() - into.state_dict().keys():
                 tensors = from_published(tensors)
-            return Checkpoint(restored(tensors, None, into))
+            return Checkpoint(restore_agent(tensors, None, into))
         except ValueError as error:
             what = "an agent that bconv can build" if into is None else "an agent that fits into"
             raise ValueError(f"{file} does not hold {what}: {error}") from error
@@ -215,7 +215,7 @@ def save(agent: nn.Module, path: FilePath, *, custom: bool = False) -> None:
         >>> torch.equal(bconv.load("mine.safetensors", into=nn.Linear(4, 2)).weight, mine.weight)
         True
     """
-    if not custom and (change := change_to(agent)):
+    if not custom and (change := describe_change(agent)):
         raise ValueError(
             f"{change}, so it would not load again as it is. Save it with custom=True, and load it "
             "with into= a module that has the same changes"
@@ -237,7 +237,7 @@ def export(agent: Impala, path: FilePath) -> None:
         >>> torch.load("published.pt")["conv_seqs.0.res_block0.conv0.weight"].shape
         torch.Size([4, 4, 3, 3])
     """
-    fault = change_to(agent)
+    fault = describe_change(agent)
     if not fault and "name" not in architecture_of(agent):
         fault = f"the agent is a {type(agent).__name__}, none of bconv's architectures"
     if not fault and (agent.widths, agent.frame_shape) != ((agent.width,) * STAGES, FRAME_SHAPE):

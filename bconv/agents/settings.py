@@ -1,4 +1,4 @@
-"""A layer's attributes as JSON, so that a file can compare them with another module's."""
+"""Describes a layer's attributes as JSON, so that a file can compare them with another module's."""
 
 import inspect
 import json
@@ -22,12 +22,12 @@ _LONGEST, _DEEPEST = 200, 4
 
 
 def is_setting(value: object) -> bool:
-    """Numbers, strings, functions, arrays, and containers or configurations of those."""
+    """Whether it is a number, string, function or array, or a container or dataclass of those."""
     return isinstance(value, (_PLAIN, *_OTHERS)) or is_dataclass(value) or inspect.isroutine(value)
 
 
 def as_setting(value: object) -> Any:
-    """A function is only named, and nothing is ever rebuilt from the result."""
+    """Describes a value as JSON. A function is only named; nothing is rebuilt from the result."""
     described = _described(value, _DEEPEST)
     text = json.dumps(described)
     return described if len(text) <= _LONGEST else _checksum(value, text.encode())

@@ -1,4 +1,4 @@
-"""An agent as a file holds it, tensors and an architecture, and the way back.
+"""Converts between an agent and what a file holds of it: tensors and an architecture.
 
 An architecture is `{"name": ..., "sizes": ...}` for one of ours, and `{"layers": ...}` for a custom
 agent, whose structure is only ever compared with that of a module that the user built.
@@ -21,19 +21,19 @@ from bconv.agents.structure import (
     loose_tensors,
     structure_of,
 )
-from bconv.agents.weights import agent_from, fill, inferred_architecture
+from bconv.agents.weights import agent_from, inferred_architecture, load_weights
 
 _OURS = (Bimpala, ReluImpala, SwigluImpala)
 _LOOSE = "loose:"  # marks the tensors that are not in the state_dict
 
 
 def architecture_of(agent: Any) -> dict[str, Any]:
-    if type(agent) in _OURS and not change_to(agent):
+    if type(agent) in _OURS and not describe_change(agent):
         return {"name": agent.architecture, "sizes": agent.sizes}
     return {"layers": structure_of(agent)}
 
 
-def change_to(agent: Any) -> str | None:
+def describe_change(agent: Any) -> str | None:
     """How an instance of one of our classes differs from what its sizes and weights would give."""
     if type(agent) not in _OURS:
         return None
@@ -50,7 +50,7 @@ def change_to(agent: Any) -> str | None:
 
 
 def stored_tensors(agent: nn.Module) -> dict[str, Tensor]:
-    """Refuses an agent with state that a file cannot hold."""
+    """The tensors to save. Refuses an agent with state that a file cannot hold."""
     if not isinstance(agent, nn.Module):
         raise TypeError(f"the agent must be an instance of nn.Module; got {agent!r}")
     try:
@@ -66,10 +66,13 @@ def stored_tensors(agent: nn.Module) -> dict[str, Tensor]:
     return {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
 
 
-def restored(
+def restore_agent(
     tensors: Mapping[str, Tensor], architecture: Mapping[str, Any] | None, into: nn.Module | None
 ) -> nn.Module:
-    """Without an architecture, keys and shapes tell it. A refusal leaves `into` as it was."""
+    """Builds the stored agent, or loads it `into` a module, which a refusal leaves as it was.
+
+    Without an architecture, the keys and shapes tell it.
+    """
     layers = architecture.get("layers") if architecture else None
     if into is None:
         if layers:
@@ -84,7 +87,9 @@ def restored(
         check_structure(layers, into)
     loose = {k.removeprefix(_LOOSE): t for k, t in tensors.items() if k.startswith(_LOOSE)}
     places = [_place_of(key, into) for key in loose]
-    fill(into, {key: tensor for key, tensor in tensors.items() if not key.startswith(_LOOSE)})
+    load_weights(
+        into, {key: tensor for key, tensor in tensors.items() if not key.startswith(_LOOSE)}
+    )
     weight = first_weight(into)
     for (layer, name), tensor in zip(places, loose.values(), strict=True):
         own = getattr(layer, name, None)

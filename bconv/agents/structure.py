@@ -1,4 +1,4 @@
-"""What decides a module's outputs besides its `state_dict`: its layers and their settings."""
+"""Records and compares a module's layers and their settings, which its `state_dict` leaves out."""
 
 import json
 import warnings
@@ -18,14 +18,12 @@ Structure = dict[str, dict[str, Any]]
 _LIBRARIES = ("torch.", "bconv.")
 # Marks a layer with a hook, or with a `forward` that the user replaced. No attribute has this name.
 _HOOKED = "is hooked"
-_BOOKKEEPING = {
-    *vars(nn.Module()),
-    "inplace",
-}  # none changes what a layer computes from its weights
+# None of these attributes changes what a layer computes from its weights.
+_BOOKKEEPING = {*vars(nn.Module()), "inplace"}
 
 
 def structure_of(agent: nn.Module) -> Structure:
-    """It can be written as JSON. Classes are named so that they can be compared, not imported."""
+    """Each layer's class and settings, as JSON. Classes are named to be compared, not imported."""
     structure: Structure = {}
     for name, layer in agent.named_modules(remove_duplicate=False):
         kind = f"{type(layer).__module__.partition('.')[0]}.{type(layer).__name__}"
@@ -39,7 +37,7 @@ def structure_of(agent: nn.Module) -> Structure:
 
 
 def differences(saved: Structure, given: Structure, noun: str) -> Iterator[tuple[str, bool]]:
-    """Each as a clause about `noun`, and whether it surely makes another network."""
+    """Yields each difference as a clause about `noun`, and whether it surely changes outputs."""
     for names, has in ((saved.keys() - given, "has no"), (given.keys() - saved, "has the extra")):
         for name in sorted(names):
             yield f"{noun} {has} layer {name}", True
@@ -87,7 +85,7 @@ def is_intercepted(agent: nn.Module) -> bool:
 
 
 def loose_tensors(agent: nn.Module) -> dict[str, Tensor]:
-    """Those that `state_dict` leaves out: plain attributes and buffers that are not persistent."""
+    """The tensors that `state_dict` leaves out: plain attributes and non-persistent buffers."""
     found = dict(agent.named_buffers(remove_duplicate=False))
     for name, layer in agent.named_modules():
         for key, value in vars(layer).items():
@@ -121,7 +119,7 @@ def _attributes(layer: nn.Module, private: bool = False) -> Iterator[tuple[str, 
 
 
 def _is_ours(forward: Any) -> bool:
-    """`fuse` replaces methods, and changes only their speed."""
+    """Whether `fuse` put this method there, which changes only the speed."""
     return str(getattr(getattr(forward, "func", forward), "__module__", "")).startswith("bconv.")
 
 

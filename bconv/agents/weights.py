@@ -14,10 +14,10 @@ from bconv.agents.impala import SWIGLU_KEY, Impala, make_agent
 def agent_from(
     weights: Mapping[str, Tensor], architecture: str, sizes: Mapping[str, Any]
 ) -> Impala:
-    """The agent takes the tensors themselves, and so their dtype and device."""
+    """Builds an agent around the tensors themselves, so it takes their dtype and device."""
     with torch.device("meta"):
         agent = make_agent(architecture, **sizes)
-    fill(agent, weights)
+    load_weights(agent, weights)
     return agent
 
 
@@ -49,7 +49,7 @@ def from_published(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {ours[key]: tensor for key, tensor in weights.items()}
 
 
-def fill(agent: nn.Module, weights: Mapping[str, Tensor]) -> None:
+def load_weights(agent: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """`load_state_dict`, but a refusal leaves the agent as it was."""
     expected = agent.state_dict(keep_vars=True)
     _check_keys(set(expected), set(weights))

@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
     from bconv.study.probes import Probe
     from bconv.study.protocol import cheese_probe
     from bconv.study.targets import TargetSpec
-    from bconv.train.ranks import joined
+    from bconv.train.ranks import process_group
 
     checkpoint = load_agent(arguments)
     agent, source = checkpoint.agent, MazeSource.of(checkpoint)
@@ -59,8 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
     spec = TargetSpec.of(agent, target, probe.layer if probe else plan.layer)
     counts = spec.checked(arguments.k or spec.usual_counts())
 
-    with joined(device_of(agent)) as ranks:
-        progress = ranks.leads and sys.stderr.isatty()
+    with process_group(device_of(agent)) as ranks:
+        progress = ranks.is_leader and sys.stderr.isatty()
         if target == "probe" and not probe:
             probe = ranks.on_leader(lambda: cheese_probe(agent, source, plan))
         ablation = ablate(
@@ -77,5 +77,5 @@ def run(arguments: argparse.Namespace) -> None:
             scratch=cache_folder(),
             progress=progress,
         )
-    if ranks.leads:
+    if ranks.is_leader:
         print(ablation.to_json() if arguments.json else ablation_table(ablation))

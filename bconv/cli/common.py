@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""Arguments and checks that several commands share."""
 
 import argparse
 import os
@@ -37,13 +37,13 @@ def add_agent_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def import_from_here(*names: str | None) -> None:
-    """If a name is given, its module may lie in the current folder, as under `python -m bconv`."""
+    """Lets the named modules lie in the current folder, as they may under `python -m bconv`."""
     if any(names) and (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
 
 
 def load_agent(arguments: argparse.Namespace, spaces: "Spaces | None" = None) -> "Checkpoint":
-    """With its agent on the chosen device, in eval mode. `spaces` are ProcGen's by default."""
+    """Loads AGENT onto the chosen device, in eval mode. `spaces` are ProcGen's by default."""
     import torch
 
     from bconv.envs.vector import Spaces

@@ -1,4 +1,4 @@
-"""Train games × architectures × seeds and draw the learning curves. Repeat it to resume."""
+"""Train architectures and agents over games and seeds, and draw curves. Repeat it to resume."""
 
 import argparse
 import functools
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bconv.cli.common import import_from_here, require_lab
-from bconv.cli.train import add_run_arguments, figures, given_settings, title
+from bconv.cli.train import add_run_arguments, given_settings, progress_fields, run_title
 from bconv.study.sweep_plan import VARIED, SweepPlan
 from bconv.train.config import TrainConfig
 
@@ -78,7 +78,7 @@ def _follow(training: "Run", save_seconds: float) -> None:
     total, reported = training.config.total_steps, time.monotonic()
     for metrics in training.updates(save_seconds):
         if metrics.steps == total or time.monotonic() - reported >= _REPORT_SECONDS:
-            shown = ", ".join(f"{name} {value}" for name, value in figures(metrics).items())
+            shown = ", ".join(f"{name} {value}" for name, value in progress_fields(metrics).items())
             steps = f"{metrics.steps:,} of {total:,} steps at {metrics.steps_per_second:,.0f}/s"
-            sys.stderr.write(f"{title(training)}: {steps}, {shown}\n")
+            sys.stderr.write(f"{run_title(training)}: {steps}, {shown}\n")
             reported = time.monotonic()

@@ -74,12 +74,12 @@ def run(arguments: argparse.Namespace) -> None:
         try:
             history = _follow(training, arguments.save_every)
         except (KeyboardInterrupt, OSError):
-            if training.ranks.leads:
+            if training.ranks.is_leader:
                 command = f"bconv train --resume --out {arguments.out}"
                 command += "".join(f" --{n} {settings[n]}" for n in REPLACED_BY if n in settings)
                 print(f"To go on from step {training.saved_steps:,}: {command}", file=sys.stderr)
             raise
-    if training.ranks.leads:
+    if training.ranks.is_leader:
         summary = _summary(training, history)
         print(json.dumps(summary) if arguments.json else _sentence(summary))
 
@@ -90,25 +90,25 @@ def _follow(training: "Run", save_seconds: float) -> "list[Metrics]":
 
     config, trainer, history = training.config, training.trainer, []
     with tqdm(
-        desc=title(training),
+        desc=run_title(training),
         total=config.total_steps,
         initial=trainer.steps,
         unit="step",
-        disable=not training.ranks.leads,
+        disable=not training.ranks.is_leader,
     ) as bar:
         for metrics in training.updates(save_seconds):
             history.append(metrics)
-            bar.set_postfix(figures(metrics), refresh=False)
+            bar.set_postfix(progress_fields(metrics), refresh=False)
             bar.update(config.steps_per_update)
     return history
 
 
-def title(training: "Run") -> str:
+def run_title(training: "Run") -> str:
     config = training.config
     return f"{config.game}, {config.architecture}, seed {config.seed}, {training.trainer.device}"
 
 
-def figures(metrics: "Metrics") -> dict[str, str]:
+def progress_fields(metrics: "Metrics") -> dict[str, str]:
     score = "none" if metrics.mean_return is None else f"{metrics.mean_return:.2f}"
     label = "return of quick episodes" if metrics.first_episodes else "return"
     shown = {label: score, "entropy": f"{metrics.entropy:.2f}"}

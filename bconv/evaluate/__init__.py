@@ -1,4 +1,4 @@
-"""Episodes, held-out levels and scores. docs/mazes.md defines them."""
+"""Plays episodes on held-out levels, and scores them as docs/mazes.md defines."""
 
 from bconv.evaluate.episodes import Episode, play_levels, play_mazes
 from bconv.evaluate.evaluation import evaluate, evaluate_env, evaluate_mazes

@@ -1,4 +1,4 @@
-"""What training and evaluation ask of an agent: a module from frames to logits and values."""
+"""Makes, calls and checks any agent: a module from frames to logits and values."""
 
 import copy
 import inspect
@@ -36,9 +36,10 @@ def call_agent(agent: Callable[[Tensor], Any], frames: Tensor) -> Any:
 
 
 def build_agent(agent: Any, spaces: Spaces) -> nn.Module:
-    """From a module, a function or class that makes one, or the `module:name` of that.
+    """Makes and checks an agent from a module, a factory, or the `module:name` of a factory.
 
-    A function gets those of the keywords `frame_shape` and `actions` that it has.
+    A factory is a function or a class. It gets those of the keywords `frame_shape` and `actions`
+    that it has.
     """
     name = name_of(agent)
     if isinstance(agent, str):
@@ -63,7 +64,7 @@ def build_agent(agent: Any, spaces: Spaces) -> nn.Module:
 
 
 def check_fit(agent: nn.Module, spaces: Spaces) -> None:
-    """Calls the agent once, which also gives lazy layers their weights."""
+    """Refuses an agent whose outputs do not fit. The call also gives lazy layers their weights."""
     count, frames = _TRIAL_FRAMES, _trial_frames(agent, spaces)
     duty = (
         f"the agent must map {spaces.dtype} frames {list(frames.shape)} to a pair of logits "
@@ -84,9 +85,10 @@ def check_fit(agent: nn.Module, spaces: Spaces) -> None:
 
 
 def check_learning(agent: nn.Module, spaces: Spaces) -> None:
-    """Tries one learning pass of an agent that fits. It keeps its state, and loses its gradients.
+    """Refuses an agent that cannot learn, by trying a backward pass.
 
-    An optimiser would go on applying an old gradient to a weight that has since been frozen.
+    The agent keeps its state but loses its gradients, since an optimiser would go on applying an
+    old gradient to a weight that has since been frozen.
     """
     if not any(weight.requires_grad for weight in agent.parameters()):
         raise ValueError("the agent has no weights to train")
@@ -113,7 +115,7 @@ def _trial_frames(agent: nn.Module, spaces: Spaces) -> Tensor:
 
 @contextmanager
 def in_eval_mode(agent: nn.Module) -> Iterator[None]:
-    """So that playing drops nothing out, and leaves a batch norm's statistics alone."""
+    """Turns off dropout and a batch norm's updates, and then restores each layer's own mode."""
     training = [layer for layer in agent.modules() if layer.training]
     try:
         for layer in training:

@@ -1,4 +1,4 @@
-"""Whole episodes. Which ones count is fixed beforehand, and each is played to its end.
+"""Plays whole episodes. Which ones count is fixed beforehand, and each is played to its end.
 
 Keeping the first N that finish would favour short episodes, which in Maze are the successes.
 """
@@ -43,13 +43,13 @@ class Episode:
 
     steps: int
     reward: float
-    solved: bool | None  # None where the engine does not say
-    shortest: int | None = None  # the steps that a maze needs
-    overflowed: bool = False  # an edited agent's logits were not finite
+    solved: bool | None
+    shortest: int | None = None
+    overflowed: bool = False
 
 
 def unwatched(episode: int, frame: Frames | None) -> None:
-    """The default `Watcher`."""
+    """The default `Watcher`, which does nothing."""
 
 
 def play_mazes(

@@ -1,4 +1,4 @@
-"""An agent's scores on held-out levels, beside the random policy's."""
+"""Scores an agent on held-out levels, beside the random policy."""
 
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -159,7 +159,7 @@ def _maze_sets(
     progress: bool,
     notes: list[str],
 ) -> dict[str, list[Maze]] | None:
-    """None where the engine cannot show its mazes. What falls short is added to `notes`."""
+    """The held-out mazes, or None if the engine cannot show any. Shortfalls go into `notes`."""
     try:
         sets = {SEEDS: unseen_seeds(trained_on, count, mode, size)}
     except NoGameStateError:
@@ -181,8 +181,8 @@ def _compare_on_levels(
 ) -> Comparison:
     with _counting(watch, count, progress) as watcher:
         played = play_levels(policy, levels, count, watcher)
-    floor = play_levels(Policy(None, policy.seed), levels, count)
-    return Comparison(Score.of(played), Score.of(floor))
+    baseline = play_levels(Policy(None, policy.seed), levels, count)
+    return Comparison(Score.of(played), Score.of(baseline))
 
 
 def _compare_in_mazes(
@@ -199,12 +199,12 @@ def _compare_in_mazes(
     mazes = list(distinct.values())
     with _counting(watch, len(mazes), progress) as watcher:
         played = dict(zip(distinct, play_mazes(policy, mazes, watcher), strict=True))
-    floor = dict(zip(distinct, walk_randomly(mazes, policy.seed), strict=True))
+    baseline = dict(zip(distinct, walk_randomly(mazes, policy.seed), strict=True))
 
     def compare(chosen: Sequence[int]) -> Comparison:
         episodes: list[Episode] = [played[key] for key in chosen]
         shortest = statistics.fmean(episode.shortest or 0 for episode in episodes)
-        return Comparison(Score.of(episodes), Score.of([floor[key] for key in chosen]), shortest)
+        return Comparison(Score.of(episodes), Score.of([baseline[key] for key in chosen]), shortest)
 
     def with_sizes(chosen: Sequence[int]) -> Comparison:
         groups: dict[int, list[int]] = {}

@@ -1,4 +1,4 @@
-"""Levels that an agent has not been trained on.
+"""Finds levels that an agent has not been trained on.
 
 Different seeds often give the same small maze, so new seeds alone do not make new mazes.
 """
@@ -106,16 +106,18 @@ def unseen_layouts(
 
 
 class TooManyLevelsError(ValueError):
+    """The training levels are too many to list their layouts."""
+
     pass
 
 
 def layout_key(maze: Maze) -> int:
-    """Where two layouts share a key, a new maze is passed over; a seen one never gets through."""
+    """A hash of the layout. A collision may skip a new maze, but never admits a seen one."""
     return zlib.crc32(maze.layout) >> 1  # fits int32
 
 
 def layouts_of(levels: Levels, progress: bool = False) -> set[int]:
-    """Their keys. Kept in a cache, since the engine takes up to a minute for 100,000 levels."""
+    """The levels' layout keys. They are cached, since 100,000 levels take up to a minute."""
     # RuntimeError: there is no home folder.
     harmless = contextlib.suppress(OSError, ValueError, KeyError, RuntimeError)
     name = f"layouts-{levels.mode}-{levels.first}-{levels.count}.safetensors"
@@ -135,7 +137,7 @@ def layouts_of(levels: Levels, progress: bool = False) -> set[int]:
 def _candidates(
     trained_on: Sequence[Levels], mode: str, size: int | None, seen: set[int] | None
 ) -> Iterator[Maze]:
-    """With `seen`, only new layouts, which join it."""
+    """Yields the mazes of unseen seeds. With `seen`, it yields only new layouts and adds them."""
     if size is not None and size not in range(3, world_side(mode) + 1, 2):
         raise ValueError(
             f"size must be odd, from 3 to {world_side(mode)} in {mode} mode; got {size}"

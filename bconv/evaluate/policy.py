@@ -1,4 +1,4 @@
-"""From an agent's logits to actions."""
+"""Turns an agent's logits into actions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ class Policy:
             raise ValueError(f"seed must be 0 to {LARGEST_SEED}; got {self.seed}")
 
     def generator(self, episode: int) -> np.random.Generator:
-        """One for each episode, so that its actions do not depend on what is played beside it."""
+        """An episode's own generator, so that what is played beside it changes nothing."""
         return np.random.default_rng([self.seed, episode])
 
     def act(self, frames: Frames, generators: Sequence[np.random.Generator]) -> NDArray[np.int64]:
@@ -60,7 +60,10 @@ class Policy:
         return (bounds <= draws[:, None]).sum(1)
 
     def bounds(self, logits: Tensor) -> NDArray[np.float64]:
-        """[N, actions − 1]: the action is how many of these a uniform draw reaches. NaN if none."""
+        """The cumulative probabilities [N, actions − 1], or NaN where the logits overflowed.
+
+        The action is the number of these that a uniform draw reaches.
+        """
         chances = logits.cpu().double().softmax(1)
         if self.greedy:
             chances = 0 * chances + nn.functional.one_hot(chances.argmax(1), self.actions)

@@ -1,4 +1,4 @@
-"""Maze episodes that ask the agent about each position only once.
+"""Plays Maze episodes quickly, by asking the agent about each position only once.
 
 A frame depends on the mouse's cell and heading alone, and a lost mouse passes the same few cells
 for 500 steps. So each episode runs ahead by the game's rule until it meets a new position, and the
@@ -23,6 +23,8 @@ _MOVES = MOVES.tolist()
 
 
 class Position(NamedTuple):
+    """All that a frame depends on: the maze's number, and the mouse's cell and heading."""
+
     maze: int
     mouse: Cell
     faces_right: bool
@@ -32,7 +34,7 @@ Logits = Callable[[Sequence[Position]], Tensor]
 
 
 class Views:
-    """What `see` makes of the frame at each position. It is drawn and computed once."""
+    """A cache of `see(frame)` for each position, so that no frame is drawn twice."""
 
     def __init__(self, mazes: Sequence[Maze], see: Callable[[Tensor], Tensor] = lambda x: x):
         self.mazes, self.see = mazes, see

@@ -1,4 +1,4 @@
-"""An evaluation as text."""
+"""Formats an evaluation as text."""
 
 from tabulate import tabulate
 
@@ -35,8 +35,8 @@ def _cells(score: Score) -> list[str]:
 
 def _size_row(size: int, part: Comparison) -> list[str]:
     levels, success, _, steps, ratio = _cells(part.agent)
-    floor = _shown(part.random.success, ".1%")
-    return [str(size), levels, success, floor, f"{part.shortest:.1f}", steps, ratio]
+    baseline = _shown(part.random.success, ".1%")
+    return [str(size), levels, success, baseline, f"{part.shortest:.1f}", steps, ratio]
 
 
 def _shown(estimate: Estimate | None, spec: str) -> str:
@@ -44,7 +44,7 @@ def _shown(estimate: Estimate | None, spec: str) -> str:
 
 
 def _table(headers: list[str], rows: list[list[str]]) -> str:
-    """Without the columns that are empty."""
+    """Formats the rows, and leaves out the columns that are empty."""
     columns = [column for column in zip(headers, *rows, strict=True) if any(column[1:])]
     alignment = ["left"] + ["right"] * (len(columns) - 1)
     return tabulate(

@@ -1,4 +1,4 @@
-"""A sweep's learning curves, as a figure and as a table of their ends."""
+"""Draws a sweep's learning curves, and tabulates their last points."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from tabulate import tabulate
 from bconv.envs.maze import REWARD
 from bconv.envs.maze_paths import MOVES
 from bconv.stats import CONFIDENCE, Estimate
-from bconv.study.curves import FIGURES, Curve, Curves
+from bconv.study.curves import METRICS, Curve, Curves
 
 TITLES = {
     "mean_return": "return",
@@ -31,21 +31,21 @@ _PENALTIES = ("fruitbot",)
 
 
 def plot_learning_curves(results: Curves) -> Figure:
-    """A row for each game."""
+    """Draws a row of panels for each game, with a panel for each metric."""
     games = list(dict.fromkeys(curve.game for curve in results.curves))
     figure = Figure(figsize=(11, 1.1 + 2.2 * len(games)), layout="constrained")
-    panels = figure.subplots(len(games), len(FIGURES), sharex=True, squeeze=False)
+    panels = figure.subplots(len(games), len(METRICS), sharex=True, squeeze=False)
     colours = _colours(results)
     for game, row in zip(games, panels, strict=True):
         curves = [curve for curve in results.curves if curve.game == game]
         short = [c for c in curves if c.finished_seeds < c.seeds]
         notes = [f"{c.architecture}: {c.finished_seeds} of {c.seeds} finished" for c in short]
         row[0].set_ylabel("\n".join([game, *notes]))
-        for name, axes in zip(FIGURES, row, strict=True):
+        for name, axes in zip(METRICS, row, strict=True):
             for curve in curves:
                 _draw(axes, curve, _points(results, curve, name), colours[curve.architecture])
             _style(axes, name, curves[0].steps[-1])
-    for name, top, bottom in zip(FIGURES, panels[0], panels[-1], strict=True):
+    for name, top, bottom in zip(METRICS, panels[0], panels[-1], strict=True):
         top.set_title(TITLES[name], fontsize=11)
         bottom.set_xlabel("environment steps")
     keys = [Line2D([], [], color=colour, label=name) for name, colour in colours.items()]
@@ -57,10 +57,10 @@ def plot_learning_curves(results: Curves) -> Figure:
 def final_table(results: Curves) -> str:
     rows = [
         [curve.game, curve.architecture, f"{curve.finished_seeds} of {curve.seeds}"]
-        + [f"{last:.2f}" if (last := _points(results, curve, name)[-1]) else "" for name in FIGURES]
+        + [f"{last:.2f}" if (last := _points(results, curve, name)[-1]) else "" for name in METRICS]
         for curve in results.curves
     ]
-    headers = ["game", "architecture", "finished", *(TITLES[name] for name in FIGURES)]
+    headers = ["game", "architecture", "finished", *(TITLES[name] for name in METRICS)]
     table = tabulate(rows, headers, disable_numparse=True)
     return f"{table}\nAt the curves' last point. {_caption(results)}"
 
@@ -80,7 +80,7 @@ def _colours(results: Curves) -> dict[str, str]:
 
 
 def _points(results: Curves, curve: Curve, name: str) -> list[Estimate | None]:
-    """With their intervals cut off at what the game allows."""
+    """A metric's points, with their intervals cut off at what the game allows."""
     least, most = 0.0, math.inf
     if results.settings.get("env"):
         least = -math.inf if name == "mean_return" else 0

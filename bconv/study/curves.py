@@ -1,4 +1,4 @@
-"""Learning curves, with intervals across seeds."""
+"""Computes a sweep's learning curves, with intervals across seeds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +12,16 @@ from bconv.stats import Estimate, mean_interval
 from bconv.train.config import TrainConfig
 from bconv.train.metrics import Metrics
 
-FIGURES = ("mean_return", "entropy", "unexplained_variance")
+METRICS = ("mean_return", "entropy", "unexplained_variance")
 MOST_POINTS = 40
 
 
 @dataclass(frozen=True)
 class Curve:
-    """One game and architecture. A point is None where no seed has that figure."""
+    """The metrics of one game and architecture. A point is None where no seed has a value.
+
+    For a user's agent, `architecture` is its label.
+    """
 
     game: str
     architecture: str
@@ -29,7 +32,7 @@ class Curve:
 
     @staticmethod
     def across(config: TrainConfig, runs: Sequence[Sequence[Metrics]]) -> "Curve":
-        """A point sums up a stretch of updates, in each run that got to its end."""
+        """Averages over the seeds. A point covers some updates, in each run that finished them."""
         count = min(config.updates, MOST_POINTS)
         edges = [config.updates * i // count for i in range(count + 1)]
         return Curve(
@@ -39,13 +42,15 @@ class Curve:
             finished_seeds=sum(_reached(run, config.updates) for run in runs),
             steps=[end * config.steps_per_update for end in edges[1:]],
             points={
-                name: [_estimate(runs, name, *ends) for ends in pairwise(edges)] for name in FIGURES
+                name: [_estimate(runs, name, *ends) for ends in pairwise(edges)] for name in METRICS
             },
         )
 
 
 @dataclass(frozen=True)
 class Curves(Record):
+    """All curves of a sweep, as curves.json holds them."""
+
     FORMAT = "bconv-curves"
     NOUN = "a sweep's curves"
 

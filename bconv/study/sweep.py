@@ -21,7 +21,7 @@ from bconv.train.folder import RunFolder
 from bconv.train.forward import DivergedError
 from bconv.train.jobs import choose_jobs
 from bconv.train.memory import check_memory
-from bconv.train.ranks import ALONE, Ranks, joined
+from bconv.train.ranks import ALONE, Ranks, process_group
 from bconv.train.run import Run, open_run
 from bconv.train.start import Request, resumed_config
 from bconv.train.workers import run_all
@@ -54,23 +54,23 @@ def run_sweep(
     if jobs is not None:
         check_size("jobs", jobs, MOST_JOBS)
     place = choose_device(device)
-    with joined(place) as ranks:
+    with process_group(place) as ranks:
         unfinished = ranks.on_leader(lambda: _unfinished(plan, out, place, jobs or 1))
         _check_shared(out, ranks)
-        with ranks.apart():
+        with ranks.independently():
             mine = _share(unfinished, ranks)
             at_once = choose_jobs(mine, place, jobs)
             work = functools.partial(_train, out=out, device=device, follow=follow, jobs=at_once)
             with closing(run_all(work, mine, at_once)) as failures:
                 for failure in filter(None, failures):
                     warnings.warn(failure, stacklevel=1)
-        return read_curves(plan, out) if ranks.leads else None
+        return read_curves(plan, out) if ranks.is_leader else None
 
 
 def _train(
     config: TrainConfig, out: Path, device: str, follow: Callable[[Run], object], jobs: int
 ) -> str | None:
-    """Why the run stays unfinished, if it does."""
+    """Trains one run. Returns why it stays unfinished, or None if it finished."""
     folder = _folder(out, config)
     try:
         with open_run(folder.path, asdict(config), folder.config.exists(), device, jobs) as run:
@@ -81,13 +81,13 @@ def _train(
 
 
 def _share(configs: Sequence[TrainConfig], ranks: Ranks) -> list[TrainConfig]:
-    """Architectures differ in cost, so each is dealt out evenly. The order stays the plan's."""
+    """This process's runs, in the plan's order. Each architecture is dealt out evenly."""
     mine = set(sorted(configs, key=lambda config: config.architecture)[ranks.rank :: ranks.count])
     return [config for config in configs if config in mine]
 
 
 def _check_shared(out: Path, ranks: Ranks) -> None:
-    """Runs written to another machine's own disk would be missing from the curves."""
+    """Refuses a folder that not all processes see, since the curves would miss their runs."""
     if ranks.count == 1:
         return
     with ExitStack() as stack:
@@ -105,7 +105,7 @@ def _check_shared(out: Path, ranks: Ranks) -> None:
 
 
 def read_curves(plan: SweepPlan, out: Path) -> Curves:
-    """From the runs as far as they have got."""
+    """Computes the curves from the runs as far as they have got."""
     configs = _configs(plan, out)
     seeds: dict[tuple[str, str], list[TrainConfig]] = {}
     for config in configs:
@@ -129,7 +129,7 @@ def _folder(out: Path, config: TrainConfig) -> RunFolder:
 
 
 def _unfinished(plan: SweepPlan, out: Path, device: torch.device, jobs: int) -> list[TrainConfig]:
-    """What the last run would refuse, days later, is refused now."""
+    """The runs that are left. It refuses now what one of them would refuse days later."""
     configs = [c for c in _configs(plan, out) if _folder(out, c).saved_steps() < c.total_steps]
     for config in {(c.architecture, c.engine): c for c in configs}.values():
         require_engine(config.engine)

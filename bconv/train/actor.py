@@ -1,4 +1,4 @@
-"""The agent as a rollout runs it: weights prepared once, and on a GPU one graph for each step."""
+"""Runs the agent during a rollout, with its weights prepared once for all steps."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,14 +12,15 @@ from bconv.ops.gpu.frozen import FrozenWeights, frozen_weights
 from bconv.train.cuda_graphs import Graphed
 from bconv.train.forward import Forward
 
-# Autocast would narrow all of their parameters in every call. Other layers' stay as they are.
+# Autocast would cast all of these layers' parameters in every call, so it is done once.
 _AUTOCAST_LAYERS = (nn.Conv2d, nn.Linear, BConv2D, FCBilinear, ReluConv2D, Stem)
 
 
 class Actor:
-    """Inside `prepared()`, maps a batch of frames to rows of the logits and then the value.
+    """An actor maps a batch of frames to rows that hold the logits and then the value.
 
-    `forward` calls `agent` at `precision`. On a GPU, each call overwrites the last one's result.
+    Call it inside `prepared()`. `forward` calls `agent` at `precision`. On a GPU it is a CUDA
+    graph, and each call overwrites the last one's result.
     """
 
     def __init__(self, agent: nn.Module, forward: Forward, precision: str) -> None:
@@ -29,7 +30,7 @@ class Actor:
 
         self.forward, self.device = forward, device_of(agent)
         self.graphed = Graphed(outputs, self.device)
-        # A graph reads the same memory in every replay, so packed and narrow weights are kept.
+        # A graph reads the same memory in every replay, so packed and cast weights stay alive.
         self._packed: list[FrozenWeights] = []
         self._casts = [
             (layer, name, weight, nn.Parameter(weight.detach().bfloat16(), requires_grad=False))
@@ -43,12 +44,12 @@ class Actor:
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
-        """The weights must not change inside it."""
+        """Casts and packs the weights for one rollout. They must not change inside it."""
         graphs = len(self.graphed.graphs)
         with torch.no_grad(), frozen_weights() as packed:
             try:
-                for layer, name, weight, narrow in self._casts:
-                    setattr(layer, name, narrow.copy_(weight))
+                for layer, name, weight, cast in self._casts:
+                    setattr(layer, name, cast.copy_(weight))
                 for earlier in self._packed:
                     earlier.refresh()
                 yield

@@ -11,10 +11,12 @@ from bconv.train.metrics import Metrics
 _UPDATES, _EPISODES = 8, 200
 # Many stretches are compared, so a fall must be far outside their noise.
 _STANDARD_ERRORS = 5
-_LOW_ENTROPY = 0.05  # of the first update's
+_LOW_ENTROPY = 0.05  # as a share of the first update's entropy
 
 
 class _Stretch(NamedTuple):
+    """The mean return of some updates in a row, with its standard error."""
+
     steps: int
     score: float
     error: float
@@ -30,8 +32,8 @@ class _Stretch(NamedTuple):
         return other.score - self.score > _STANDARD_ERRORS * math.hypot(self.error, other.error)
 
 
-class CollapseWatch:
-    """Takes every update's metrics in order. It tells of each collapse once, in a sentence.
+class CollapseDetector:
+    """Call it with every update's metrics in order. It reports each collapse once, in a sentence.
 
     A run has collapsed if its return has clearly lost over half of what it had gained, and a fifth
     of its best; or if a policy that began by exploring has next to no entropy left, and its return

@@ -1,4 +1,4 @@
-"""Every setting that shapes a run's result. The defaults are those published for Bimpala."""
+"""Defines every setting that shapes a run's result. The defaults are Bimpala's published ones."""
 
 import math
 import sys
@@ -54,21 +54,23 @@ SAVE_SECONDS = 30.0
 _WARM_UP_SHARE = 0.02
 _POSITIVE = math.ulp(0)
 _INT64 = 2**63 - 1
-# In one update. So many frames take 12 TiB, and so many optimiser steps take hours at any size.
+# The limits of one update: so many frames take 12 TiB, and so many optimiser steps take hours.
 MOST_SAMPLES, MOST_OPTIMISER_STEPS = 2**30, 10**7
 
 
 def _setting(
     default: Any, meaning: str, least: float = 1, most: float = math.inf, choices: Any = None
 ) -> Any:
-    """`least` and `most` bound a number."""
+    """Declares a setting with its help text. `least` and `most` bound a number."""
     most = min(most, _INT64) if isinstance(default, int) else most
-    notes = {"meaning": meaning, "least": least, "most": most, "choices": choices}
-    return field(default=default, metadata=notes)
+    metadata = {"meaning": meaning, "least": least, "most": most, "choices": choices}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """The settings of one run. `bconv train` has an option for each field."""
+
     method: str = _setting(
         "ppo", "imitate follows Maze's shortest paths", choices=("ppo", "imitate")
     )
@@ -124,7 +126,7 @@ class TrainConfig:
 
     @staticmethod
     def create(settings: Mapping[str, Any]) -> "TrainConfig":
-        """Settings that are left out take those of "preset", and then their method's defaults."""
+        """Makes a config. Missing settings come from "preset", or else the method's defaults."""
         settings = without_preset(settings)
         for name in set(settings) - {setting.name for setting in fields(TrainConfig)}:
             raise ValueError(f"unknown setting {name!r}")
@@ -134,13 +136,13 @@ class TrainConfig:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
-            notes = setting.metadata
+            metadata = setting.metadata
             if setting.name == "engine" and self.env:
                 object.__setattr__(self, "engine", GYMNASIUM)
             elif isinstance(setting.default, int):
-                check_size(setting.name, value, notes["most"], least=notes["least"])
+                check_size(setting.name, value, metadata["most"], least=metadata["least"])
                 object.__setattr__(self, setting.name, int(value))  # JSON cannot hold NumPy's
-            elif expected := _expectation(value, type(setting.default), notes):
+            elif expected := _expectation(value, type(setting.default), metadata):
                 raise ValueError(f"{setting.name} must be {expected}; got {value!r}")
         check_size("envs × rollout", self.steps_per_update, MOST_SAMPLES)
         check_size("epochs × minibatches", self.epochs * self.minibatches, MOST_OPTIMISER_STEPS)
@@ -156,6 +158,7 @@ class TrainConfig:
             raise ValueError(f"only maze has a policy to imitate; got {self.env or self.game!r}")
 
     def _label_own(self) -> None:
+        """Stores the label of a user's agent in `architecture`, and that of an env in `game`."""
         for own, names in REPLACED_BY.items():
             if not getattr(self, own):
                 continue
@@ -166,7 +169,7 @@ class TrainConfig:
             object.__setattr__(self, names[0], label)
 
     def training_levels(self) -> Levels:
-        """Of a ProcGen game."""
+        """The ProcGen levels to train on. A run with an `env` has none."""
         return Levels(self.game, self.first_level, self.levels, self.mode)
 
     @property
@@ -190,7 +193,7 @@ class TrainConfig:
 
 
 def without_preset(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """With the settings that "preset" stands for, where they are not given themselves."""
+    """Replaces "preset" with the settings that it stands for. Given settings override those."""
     rest = dict(settings)
     if (preset := rest.pop("preset", None)) is None:
         return rest
@@ -201,13 +204,13 @@ def without_preset(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**PRESETS[preset], **rest}
 
 
-def _expectation(value: Any, kind: type, notes: Mapping[str, Any]) -> str | None:
+def _expectation(value: Any, kind: type, metadata: Mapping[str, Any]) -> str | None:
     """What the value should have been, or None if it is fine."""
-    if choices := notes["choices"]:
+    if choices := metadata["choices"]:
         return None if value in choices else " or ".join(choices)
     if kind is str:
         return None if isinstance(value, str) else "a string"
-    least, most = notes["least"], notes["most"]
+    least, most = metadata["least"], metadata["most"]
     if isinstance(value, (int, float)) and least <= value <= min(most, sys.float_info.max):
         return None
     if most < math.inf:

@@ -10,7 +10,7 @@ _MOST_GAME_THREADS = 16
 
 
 def choose_device(name: str) -> torch.device:
-    """Under torchrun, "auto" and "cuda" give each process on a machine its own GPU."""
+    """Parses a device's name. Under torchrun, "auto" and "cuda" give each process its own GPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -39,11 +39,11 @@ def device_cores() -> int:
 
 
 def game_threads(device: torch.device, games: int, jobs: int = 1) -> int:
-    """Beside a GPU the games would be the slowest part, and the processor is idle."""
+    """The threads that step the games. Beside a GPU the processor would otherwise be idle."""
     return min(device_cores() // jobs, games, _MOST_GAME_THREADS) if device.type == "cuda" else 0
 
 
-def staged(tensor: Tensor, device: torch.device) -> Tensor:
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor in memory from which `device` can fetch it while the host goes on.
 
     torch recycles pinned blocks, and only once their copies are done.
@@ -52,11 +52,11 @@ def staged(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    return staged(tensor, device).to(device, non_blocking=device.type == "cuda")
+    return pinned(tensor, device).to(device, non_blocking=device.type == "cuda")
 
 
 def download(tensor: Tensor, into: Tensor) -> Callable[[], None]:
-    """Starts a copy into `staged` memory. The result waits for it, and for no later work."""
+    """Starts a copy into `pinned` memory. The result waits for it, and for no later work."""
     into.copy_(tensor, non_blocking=tensor.is_cuda)
     if not tensor.is_cuda:
         return lambda: None

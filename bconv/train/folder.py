@@ -1,4 +1,4 @@
-"""A run's files. Whenever the writing stops, they hold a run that can be resumed."""
+"""Reads and writes a run's files. Whenever the writing stops, the run can be resumed."""
 
 import json
 import os
@@ -23,6 +23,8 @@ CONFIG_FORMAT = JsonFormat("bconv-run", 3, "a run's settings")
 
 
 class RunFolder:
+    """The paths of one run's files, and the methods that read and write them."""
+
     def __init__(self, path: FilePath) -> None:
         self.path = Path(path)
         self.config = self.path / "config.json"
@@ -43,7 +45,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock when its process dies."""
+        """Keeps other processes out of the folder. The system frees the lock if this one dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(self.path / ".lock", timeout=0).acquire()
@@ -64,7 +66,7 @@ class RunFolder:
         return self._from_version_1(config) if version == 1 else config
 
     def _from_version_1(self, config: TrainConfig) -> TrainConfig:
-        """Its reward normaliser discounted by γ, and only its state tells its engine."""
+        """Migrates settings: rewards were discounted by γ, and only the state tells the engine."""
         engine = config.engine
         if self.state.exists():
             engine = Snapshot.load(self.state).checkpoint.engine or engine
@@ -74,14 +76,14 @@ class RunFolder:
         return replace(config, reward_discount=config.discount, engine=engine)
 
     def write_snapshot(self, snapshot: Snapshot) -> None:
-        """The checkpoint comes last, so everything else is at least as far as it is."""
+        """Saves the run. The checkpoint comes last, so no other file is ever behind it."""
         with self.metrics.open("ab") as file:
             os.fsync(file.fileno())
         snapshot.save(self.state)
         snapshot.checkpoint.save(self.checkpoint)
 
     def read_snapshot(self, into: nn.Module | None = None) -> Snapshot | None:
-        """None if the run stopped before its first save."""
+        """The last save, or None if the run stopped before its first."""
         if self.state.exists():
             return Snapshot.load(self.state, into)
         if self.checkpoint.exists():

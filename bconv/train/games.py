@@ -1,4 +1,4 @@
-"""A trainer's games, laid out for its device."""
+"""Makes a trainer's games, in the groups that suit its device."""
 
 import numpy as np
 import torch
@@ -7,7 +7,7 @@ from bconv.agents.impala import FRAME_SHAPE
 from bconv.envs.gymnasium import GymnasiumEnv
 from bconv.envs.vector import Environments, make_environments
 from bconv.train.config import TrainConfig
-from bconv.train.device import game_threads, staged
+from bconv.train.device import game_threads, pinned
 from bconv.train.trainer import derived_seed
 
 # The CPU cannot infer one group while it steps another, and is faster on one large batch.
@@ -35,7 +35,7 @@ def make_games(
         if env:
             groups.append(env.batch(size, own_seed))
             continue
-        frames = staged(torch.empty(size, *FRAME_SHAPE, dtype=torch.uint8), device).numpy()
+        frames = pinned(torch.empty(size, *FRAME_SHAPE, dtype=torch.uint8), device).numpy()
         levels, threads = config.training_levels(), game_threads(device, size, jobs)
         groups.append(make_environments(levels, size, own_seed, threads, config.engine, frames))
     return groups

@@ -1,4 +1,4 @@
-"""Imitation of Maze's shortest-path policy, in the states that the agent's own play reaches."""
+"""Trains an agent to imitate Maze's shortest paths, in the states that its own play reaches."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -21,7 +21,9 @@ _COUNT_BYTES = 4
 _FLOOR = 0.25
 
 
-class Lessons(NamedTuple):
+class ImitationSamples(NamedTuple):
+    """What imitation learns from, with one row for each step."""
+
     frames: Tensor
     optimal: Tensor  # a mask of the actions that follow a shortest path
     values: Tensor
@@ -31,15 +33,15 @@ class Lessons(NamedTuple):
 
 
 def priority_sample(sizes: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """`count` different rows, large ones first, and weights that keep a mean over them unbiased."""
+    """Draws `count` different rows, favouring large ones, with weights that keep means unbiased."""
     keys = sizes / upload(1 - torch.rand(len(sizes), generator=generator), sizes.device)
     largest, rows = keys.topk(count + 1)
     chances = (sizes.index_select(0, rows[:-1]) / largest[-1]).clamp_max(1)
     return rows[:-1], count / len(sizes) / chances
 
 
-class Teacher:
-    """Maze games that note the right answer at every step.
+class LabelledGames:
+    """Wraps Maze games, and records the optimal actions at every step.
 
     A maze is given up at the agent's `patience`-th wrong move, since a mouse that is stuck would
     otherwise supply the same few frames 500 times.
@@ -49,24 +51,24 @@ class Teacher:
         self.games, self.patience = games, patience
         self.guide = guide_for(games)
         self.mistakes = np.zeros(len(self.guide.steps_left()), np.int64)
-        self._answers: list[tuple[NDArray[np.bool_], NDArray[np.int16]]] = []
+        self._labels: list[tuple[NDArray[np.bool_], NDArray[np.int16]]] = []
 
     def first_frames(self) -> NDArray[np.uint8]:
         return self.games.first_frames()
 
     def step(self, actions: NDArray[np.int64]) -> Step:
         optimal = self.guide.optimal_actions()
-        self._answers.append((optimal, self.guide.steps_left()))
+        self._labels.append((optimal, self.guide.steps_left()))
         self.mistakes += ~optimal[np.arange(len(actions)), actions]
         step = self.games.step(np.where(self.mistakes < self.patience, actions, GIVE_UP))
         self.guide.advance(actions, step.ended)
         self.mistakes[step.ended] = 0
         return step
 
-    def take_answers(self) -> list[NDArray]:
+    def take_labels(self) -> list[NDArray]:
         """The optimal actions, and the steps left, before each step since the last call."""
-        answers, self._answers = self._answers, []
-        return [np.stack(column) for column in zip(*answers, strict=True)]
+        labels, self._labels = self._labels, []
+        return [np.stack(column) for column in zip(*labels, strict=True)]
 
     def states(self, indices: Iterable[int] | None = None) -> list[bytes]:
         chosen = list(range(len(self.mistakes)) if indices is None else indices)
@@ -80,38 +82,41 @@ class Teacher:
 
 
 class Imitation(Trainer):
-    """The value head learns the shortest path's discounted return, in cheeses."""
+    """This trainer raises the probability of the optimal actions.
+
+    The value head learns the shortest path's discounted return, in units of one cheese's reward.
+    """
 
     def wrap(self, groups: Sequence[Environments]) -> Sequence[Environments]:
-        self.teachers = [Teacher(games, self.config.patience) for games in groups]
-        return self.teachers
+        self.labelled_games = [LabelledGames(games, self.config.patience) for games in groups]
+        return self.labelled_games
 
     @property
     def value_unit(self) -> float:
         return REWARD
 
-    def samples(self, rollout: Rollout) -> Lessons:
-        answers = zip(*(teacher.take_answers() for teacher in self.teachers), strict=True)
-        optimal, steps_left = (torch.from_numpy(np.concatenate(parts, 1)) for parts in answers)
+    def samples(self, rollout: Rollout) -> ImitationSamples:
+        labels = zip(*(games.take_labels() for games in self.labelled_games), strict=True)
+        optimal, steps_left = (torch.from_numpy(np.concatenate(parts, 1)) for parts in labels)
         returns = upload(self.config.discount ** (steps_left.float() - 1), self.device)
         optimal = upload(optimal, self.device)
         miss = (rollout.log_policy.exp() * ~optimal).sum(2)
-        return Lessons(
+        return ImitationSamples(
             rollout.frames, optimal, rollout.values, returns, miss, torch.ones_like(miss)
         )
 
-    def select(self, samples: Lessons, generator: torch.Generator) -> Lessons:
-        """A step that the agent has mastered has next to no gradient, so few such are kept."""
+    def select(self, samples: ImitationSamples, generator: torch.Generator) -> ImitationSamples:
+        """Keeps mostly mistakes, since a step that the agent has mastered has little gradient."""
         played = len(samples.miss)
         count = max(round(self.config.lesson_share * played), self.config.minibatches)
         if count >= played:
             return samples
         sizes = samples.miss + _FLOOR * samples.miss.mean() + torch.finfo(torch.float32).eps
         rows, weights = priority_sample(sizes, count, generator)
-        chosen = Lessons._make(column.index_select(0, rows) for column in samples)
+        chosen = ImitationSamples._make(column.index_select(0, rows) for column in samples)
         return chosen._replace(weights=weights)
 
-    def losses(self, logits: Tensor, values: Tensor, samples: Lessons) -> Losses:
+    def losses(self, logits: Tensor, values: Tensor, samples: ImitationSamples) -> Losses:
         log_policy = logits.log_softmax(1)
         # Three actions move left and three right. Any of them is right, so their chances add up.
         likelihood = log_policy.where(samples.optimal, -torch.inf).logsumexp(1)

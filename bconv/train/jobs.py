@@ -1,4 +1,4 @@
-"""How many runs train at once on one device."""
+"""Decides how many of a sweep's runs train at once on one device."""
 
 import gc
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import torch
 
 from bconv.train.config import TrainConfig
 from bconv.train.device import device_cores
-from bconv.train.run import rehearse
+from bconv.train.run import dry_run
 
 _MOST_BY_DEFAULT = 4
 # One core launches a run's kernels, and the others step its games.
@@ -17,7 +17,7 @@ _CONTEXT_BYTES = 1 << 30
 
 
 def choose_jobs(configs: Sequence[TrainConfig], device: torch.device, wanted: int | None) -> int:
-    """At most one for each run. For None, 1 on the CPU, and on a GPU as many as it has room for."""
+    """The number of jobs. By default it is 1 on the CPU, and on a GPU as many as fit."""
     on_gpu = device.type == "cuda"
     by_cores = min(_MOST_BY_DEFAULT, device_cores() // _CORES_EACH) if on_gpu else 1
     jobs = min(wanted or by_cores, len(configs))
@@ -29,10 +29,10 @@ def choose_jobs(configs: Sequence[TrainConfig], device: torch.device, wanted: in
 
 
 def _room(configs: Sequence[TrainConfig], device: torch.device) -> int:
-    """How many runs fit in the GPU's memory, by a rehearsal of each architecture."""
+    """How many runs fit in the GPU's memory, by a dry run of each architecture."""
     torch.cuda.reset_peak_memory_stats(device)
     for config in {config.architecture: config for config in configs}.values():
-        rehearse(config, device)
+        dry_run(config, device)
         gc.collect()
         torch.cuda.empty_cache()
     each = torch.cuda.max_memory_reserved(device) + _CONTEXT_BYTES

@@ -1,4 +1,4 @@
-"""Epochs of gradient steps on one rollout's samples. Nothing here waits for the device."""
+"""Takes the gradient steps on one rollout's samples. Nothing here waits for the device."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -36,10 +36,11 @@ def pass_size(config: TrainConfig, device: torch.device) -> int:
 
 
 class Learner:
-    """Samples are a named tuple of tensors with one row per step, `frames` among them.
+    """A learner minimises `losses` over epochs of minibatches.
 
-    `diagnose` gives further figures for each sample from its logits. Muon trains the weights that
-    are named in `hidden`.
+    Samples are a named tuple of tensors with one row per step, `frames` among them. `diagnose`
+    gives further metrics for each sample from its logits. Muon trains the weights that are named in
+    `hidden`.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Learner:
         self.gradients = Graphed(self._gradients, self.device)
 
     def learn(self, samples: Any, generator: torch.Generator, learning_rate: float) -> Tensor:
-        """The mean of what `step` returns, so one non-finite step shows in it."""
+        """Runs all epochs. Returns the mean of `step`'s results, which shows any non-finite one."""
         self.optimiser.set_learning_rate(learning_rate)
         results = []
         for _ in range(self.config.epochs):
@@ -71,7 +72,7 @@ class Learner:
         return self.ranks.average(torch.stack(results).mean(0))
 
     def step(self, samples: Any, rows: Tensor) -> Tensor:
-        """One optimiser step on a minibatch. Returns the gradient's norm, losses and diagnoses."""
+        """Takes one optimiser step. Returns the gradient's norm, the losses and the diagnostics."""
         config, parts = self.config, rows.split(self.pass_size)
         totals: list[Tensor] = []
         for part_rows in parts:
@@ -95,13 +96,13 @@ class Learner:
         return [parameter for parameter in self.parameters.values() if parameter.requires_grad]
 
     def _gradients(self, kind: Any, minibatch: int, *columns: Tensor) -> Sequence[Tensor]:
-        """These samples' shares of the minibatch's figures, and then of each gradient."""
+        """These samples' shares of the minibatch's metrics, and then of each gradient."""
         config, part = self.config, kind(*columns)
         for parameter in self._trained:
             parameter.grad = None
         logits, values = self.forward(part.frames)
-        figures = (*self.losses(logits, values, part), *self.diagnose(logits.detach(), part))
-        terms = torch.stack(figures).sum(1) / minibatch
+        measured = (*self.losses(logits, values, part), *self.diagnose(logits.detach(), part))
+        terms = torch.stack(measured).sum(1) / minibatch
         policy, value, bonus, *_ = terms
         (policy + config.value_weight * value - config.entropy_weight * bonus).backward()
         # An agent may have weights that it does not use.

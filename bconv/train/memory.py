@@ -22,14 +22,14 @@ _WEIGHT_BYTES = 12
 # For each sample, channel and pixel of a frame: the inputs and outputs of the first two blocks, in
 # bfloat16, on a quarter of the pixels.
 _ACTIVATION_BYTES = 3 * 2 / 4
-# Until a user's environment has been made.
+# Stands in for a user's environment that has not been made yet.
 _LEAST_SPACES = Spaces((1, 1, 1), actions=1)
 
 
 def least_bytes(
     config: TrainConfig, device: torch.device, processes: int = 1, spaces: Spaces | None = None
 ) -> Counter:
-    """A lower bound of what one of the run's `processes` holds, by device, but a user's agent."""
+    """A lower bound of each process's bytes, by device. A user's agent is not counted."""
     shape, actions, dtype = spaces or (_LEAST_SPACES if config.env else Spaces())
     envs, frame_bytes = config.envs // processes, math.prod(shape) * getattr(torch, dtype).itemsize
     needs = Counter({_HOST: envs * _GAME_BYTES.get(config.engine, frame_bytes)})
@@ -54,7 +54,7 @@ def check_memory(
     jobs: int = 1,
     spaces: Spaces | None = None,
 ) -> None:
-    """For `jobs` such runs at once."""
+    """Raises a MemoryError unless `jobs` such runs can fit at once."""
     for place, each in least_bytes(config, device, processes, spaces).items():
         needed, free = jobs * each, free_bytes(place) + (_free_swap() if place == _HOST else 0)
         if needed > free:

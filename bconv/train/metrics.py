@@ -1,4 +1,4 @@
-"""What one update reports."""
+"""Defines what each update reports."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ ACTIVITIES = ("environment", "inference", "learning")
 
 @dataclass(frozen=True)
 class Metrics:
-    """None stands for a figure that is undefined in this update."""
+    """One row of metrics.jsonl. A metric that is undefined in this update is None."""
 
     update: int
     steps: int

@@ -1,4 +1,4 @@
-"""Muon: momentum, with each weight matrix's step made nearly orthogonal.
+"""Implements Muon: momentum, with each weight matrix's step made nearly orthogonal.
 
 The method and the iteration's coefficients are Keller Jordan's. `torch.optim.Muon` takes no
 filters, and iterates in bfloat16, which on most CPUs costs as much as the backward pass.
@@ -34,7 +34,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """A filter bank counts as a matrix with one row per output channel."""
+    """The Muon optimiser. A filter bank counts as a matrix with one row per output channel."""
 
     def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
         super().__init__(weights, {"lr": lr})

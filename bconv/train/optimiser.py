@@ -1,4 +1,4 @@
-"""Adam on every parameter, or Muon on the hidden layers' weights and Adam on the rest."""
+"""Combines Adam and Muon into one optimiser whose state can be saved by name."""
 
 from collections.abc import Collection, Mapping
 
@@ -10,7 +10,7 @@ from bconv.train.muon import Muon
 
 
 class Optimiser:
-    """Muon takes the parameters that are named in `hidden`."""
+    """Muon trains the parameters that are named in `hidden`, and Adam all others."""
 
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], hidden: Collection[str], config: TrainConfig
@@ -32,7 +32,7 @@ class Optimiser:
             part.step()
 
     def state(self) -> dict[str, Tensor]:
-        """Empty before the first step."""
+        """The state under keys such as "conv.weight.exp_avg". It is empty before any step."""
         return {
             f"{name}.{slot}": tensor
             for part, owned in self._parts

@@ -1,4 +1,4 @@
-"""Proximal policy optimisation: clipped updates on normalised rewards."""
+"""Implements proximal policy optimisation: clipped updates on normalised rewards."""
 
 import functools
 from collections.abc import Sequence
@@ -17,10 +17,12 @@ from bconv.train.rollout import Rollout
 from bconv.train.trainer import Trainer
 
 # Steps of each environment that measure the rewards' scale for an agent trained elsewhere.
-_SETTLING_STEPS = 128
+_CALIBRATION_STEPS = 128
 
 
 class Samples(NamedTuple):
+    """What PPO learns from, with one row for each step."""
+
     frames: Tensor
     actions: Tensor
     log_probabilities: Tensor
@@ -30,7 +32,7 @@ class Samples(NamedTuple):
 
 
 def _log_ratio(log_policy: Tensor, samples: Samples) -> Tensor:
-    """Of each action's probability now to that with which it was played."""
+    """The log of each action's probability now over that with which it was played."""
     return log_policy.gather(1, samples.actions[:, None]).squeeze(1) - samples.log_probabilities
 
 
@@ -48,8 +50,10 @@ def clipped_losses(logits: Tensor, values: Tensor, samples: Samples, clip: float
 
 
 class PPO(Trainer):
+    """This trainer maximises PPO's clipped objective, with generalised advantage estimates."""
+
     BOOTSTRAPS = True
-    DIAGNOSES = ("approximate_kl", "clipped_share")
+    DIAGNOSTICS = ("approximate_kl", "clipped_share")
 
     @functools.cached_property
     def normalise(self) -> RewardNormaliser:
@@ -92,9 +96,9 @@ class PPO(Trainer):
             returns=gains + rollout.values[:-1],
         )
 
-    def adopt_values(self, unit: float) -> None:
+    def rescale_values(self, unit: float) -> None:
         generator = self.generator(0)
-        for _ in range(0, _SETTLING_STEPS, self.config.rollout):
+        for _ in range(0, _CALIBRATION_STEPS, self.config.rollout):
             self.play(generator, Clock())
         # With no reward in sight, the scale is still unknown.
         if not self.normalise.moments[1]:
@@ -103,4 +107,4 @@ class PPO(Trainer):
             # Its value head is unknown, so the rewards start on the head's scale instead.
             self.normalise.moments[2] = unit**2
         else:
-            super().adopt_values(unit)
+            super().rescale_values(unit)

@@ -1,4 +1,4 @@
-"""The processes that train one agent together. Without torchrun there is just one."""
+"""Lets torchrun's processes train one agent together. Without torchrun there is just one."""
 
 import importlib
 import os
@@ -17,28 +17,32 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every process must make the same calls, in the same order."""
+    """This process's place among all, and their collective operations. Rank 0 is the leader.
+
+    Every process must make the same calls, in the same order.
+    """
 
     rank: int = 0
     count: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     def share(self, total: int) -> slice:
+        """This process's equal part of `total` items."""
         size = total // self.count
         return slice(self.rank * size, (self.rank + 1) * size)
 
     def average(self, tensor: Tensor) -> Tensor:
-        """In place. On a GPU the host does not wait for it."""
+        """Averages a tensor over the processes, in place. On a GPU the host does not wait."""
         if self.count > 1:
             dist.all_reduce(tensor)
             tensor /= self.count
         return tensor
 
-    def follow_leader(self, tensors: Iterable[Tensor]) -> None:
-        """In place, each takes the first process's values."""
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrites each tensor with the leader's values."""
         if self.count > 1:
             for tensor in tensors:
                 dist.broadcast(shared := tensor.contiguous(), 0)
@@ -57,11 +61,11 @@ class Ranks:
         return items
 
     def on_leader(self, action: Callable[[], T]) -> T:
-        """Only the first process acts, and all get its result or its error."""
+        """Runs `action` on the leader only. Every process gets its result or its error."""
         if self.count == 1:
             return action()
         outcome: list[Any] = [None, None]
-        if self.leads:
+        if self.is_leader:
             try:
                 outcome[0] = action()
             except Exception as error:
@@ -72,7 +76,7 @@ class Ranks:
         return outcome[0]
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
+    def independently(self) -> Iterator[None]:
         """Each process does its own work inside it, and then waits for the others however long."""
         if self.count == 1:
             yield
@@ -88,7 +92,7 @@ ALONE = Ranks()
 
 
 @contextmanager
-def joined(device: torch.device, alone: bool = False) -> Iterator[Ranks]:
+def process_group(device: torch.device, alone: bool = False) -> Iterator[Ranks]:
     """Makes `device` the current one, and unless `alone`, joins the processes of torchrun."""
     with ExitStack() as stack:
         if device.type == "cuda":

@@ -1,4 +1,4 @@
-"""From rewards to scores and advantages."""
+"""Turns rewards into episodes' scores, normalised rewards and advantages."""
 
 from typing import NamedTuple
 
@@ -9,26 +9,30 @@ from torch import Tensor
 _REWARD_LIMIT = 10.0
 
 
-class Episode(NamedTuple):
+class FinishedEpisode(NamedTuple):
     score: float
     length: float
 
 
-class Scoreboard:
-    def __init__(self, envs: int) -> None:
-        self.running = np.zeros((envs, len(Episode._fields)))
+class EpisodeStatistics:
+    """Adds up the score and length of the episode under way in each environment."""
 
-    def __call__(self, rewards: NDArray[np.float32], ended: NDArray[np.bool_]) -> list[Episode]:
-        """The episodes that ended in a rollout, [steps, envs]."""
-        finished: list[Episode] = []
+    def __init__(self, envs: int) -> None:
+        self.running = np.zeros((envs, len(FinishedEpisode._fields)))
+
+    def __call__(
+        self, rewards: NDArray[np.float32], ended: NDArray[np.bool_]
+    ) -> list[FinishedEpisode]:
+        """Takes a rollout's arrays [steps, envs], and returns the episodes that ended in it."""
+        finished: list[FinishedEpisode] = []
         for step_rewards, step_ended in zip(rewards, ended, strict=True):
             self.running[:, 0] += step_rewards
             self.running[:, 1] += 1
-            finished += map(Episode._make, self.running[step_ended].tolist())
+            finished += map(FinishedEpisode._make, self.running[step_ended].tolist())
             self.running[step_ended] = 0
         return finished
 
-    def lasting(self, steps: int) -> int:
+    def count_at_least(self, steps: int) -> int:
         """How many of the episodes under way have taken at least `steps`."""
         return int((self.running[:, 1] >= steps).sum())
 
@@ -47,7 +51,7 @@ class RewardNormaliser:
         return float(np.sqrt(self.moments[2] + 1e-8))
 
     def __call__(self, rewards: NDArray[np.float32], ended: NDArray[np.bool_]) -> NDArray:
-        """One step of every environment."""
+        """Takes one step of every environment, and returns its normalised rewards."""
         self.returns = self.discount * self.returns + rewards
         count, mean, variance = self.moments
         share = len(rewards) / (count + len(rewards))

@@ -18,11 +18,14 @@ from bconv.envs.gymnasium import GymnasiumGames
 from bconv.envs.vector import Environments, Frames
 from bconv.train.actor import Actor
 from bconv.train.clock import Clock
-from bconv.train.device import download, staged, upload
+from bconv.train.device import download, pinned, upload
 
 
 class Rollout(NamedTuple):
-    """[steps, envs, ...]. The tensors are on the agent's device, and frames keep their dtype."""
+    """The steps that were played between two updates, as arrays [steps, envs, ...].
+
+    The tensors are on the agent's device, and frames keep their dtype.
+    """
 
     frames: Tensor
     actions: Tensor
@@ -34,7 +37,7 @@ class Rollout(NamedTuple):
 
 
 class Collector:
-    """The rollout's columns are the games of all `groups`, in their order."""
+    """A collector plays rollouts, whose columns are the games of all `groups` in their order."""
 
     def __init__(
         self, actor: Actor, groups: Sequence[Environments], steps: int, bootstrap: bool
@@ -47,7 +50,7 @@ class Collector:
         shape = (steps + 1, edges[-1], *firsts[0].shape[1:])
         self.frames = torch.from_numpy(firsts[0]).new_empty(shape, device=actor.device)
         for columns, first in zip(self._columns, firsts, strict=True):
-            self._keep(first, -1, columns)
+            self._store_frames(first, -1, columns)
 
     def states(self) -> list[bytes]:
         return [state for games in self.groups for state in games.states()]
@@ -58,14 +61,14 @@ class Collector:
             try:
                 games.restore(states[columns])
             finally:  # games that fail may have begun new episodes
-                self._keep(games.first_frames(), -1, columns)
+                self._store_frames(games.first_frames(), -1, columns)
 
     def latest_frames(self) -> list[Tensor]:
-        """Of each group."""
+        """Each group's frames after its last step."""
         return [self.frames[-1, columns] for columns in self._columns]
 
     def collect(self, generator: torch.Generator, clock: Clock) -> Rollout:
-        """The next call overwrites the rollout's frames."""
+        """Plays one rollout. The next call overwrites its frames."""
         device, shape = self.actor.device, (self.steps, self.frames.shape[1])
         actions = np.empty(shape, np.int64)
         rewards, ended = np.empty(shape, np.float32), np.empty(shape, np.bool_)
@@ -80,7 +83,7 @@ class Collector:
                 first, *others = self._columns
                 row = self.actor(self.frames[0, first])  # it tells the number of actions
                 size = (self.steps + self.bootstrap, shape[1], row.shape[1])
-                outputs = staged(torch.empty(size), device)
+                outputs = pinned(torch.empty(size), device)
                 waits = [download(row, outputs[0, first]), *(infer(0, c) for c in others)]
                 logits = outputs.numpy()[..., :-1]
                 # Unlike `multinomial`, the Gumbel trick lets a NaN through to the loss's check.
@@ -95,7 +98,7 @@ class Collector:
                     actions[here] = (logits[here] + noise[here]).argmax(1)
                 with clock.timing("environment"):
                     frames, rewards[here], ended[here] = games.step(actions[here])
-                    self._keep(frames, t + 1, columns)
+                    self._store_frames(frames, t + 1, columns)
                     # ProcGen tells no time-out from any other end.
                     if isinstance(games, GymnasiumGames):
                         for index, last in games.truncated().items():
@@ -117,7 +120,7 @@ class Collector:
 
     @torch.no_grad()
     def _values_of(self, frames: Mapping[tuple[int, int], Frames]) -> Tensor:
-        """[steps, envs], with each frame's value in its place."""
+        """The frames' values, each at its (step, env) in a tensor [steps, envs] of zeros."""
         device = self.actor.device
         values = torch.zeros(self.steps, self.frames.shape[1], device=device)
         if frames:
@@ -126,5 +129,5 @@ class Collector:
             values[steps, games] = self.actor.forward(batch)[1]
         return values
 
-    def _keep(self, frames: NDArray[np.uint8], row: int, columns: slice) -> None:
+    def _store_frames(self, frames: NDArray[np.uint8], row: int, columns: slice) -> None:
         self.frames[row, columns].copy_(torch.from_numpy(frames), non_blocking=self.frames.is_cuda)

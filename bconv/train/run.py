@@ -13,9 +13,8 @@ from torch import nn
 from bconv.agents import Checkpoint
 from bconv.envs.vector import require_engine
 from bconv.storage import FilePath
-from bconv.train.board import open_board
 from bconv.train.clock import Clock
-from bconv.train.collapse import CollapseWatch
+from bconv.train.collapse import CollapseDetector
 from bconv.train.config import SAVE_SECONDS, TrainConfig
 from bconv.train.device import choose_device
 from bconv.train.folder import RunFolder
@@ -25,9 +24,10 @@ from bconv.train.imitation import Imitation
 from bconv.train.memory import check_memory
 from bconv.train.metrics import ACTIVITIES, Metrics
 from bconv.train.ppo import PPO
-from bconv.train.ranks import ALONE, Ranks, joined
+from bconv.train.ranks import ALONE, Ranks, process_group
 from bconv.train.snapshot import Snapshot
 from bconv.train.start import Request, Start, stage_of
+from bconv.train.tensorboard_log import open_tensorboard
 from bconv.train.trainer import Trainer, derived_seed
 
 METHODS: dict[str, type[Trainer]] = {"ppo": PPO, "imitate": Imitation}
@@ -82,15 +82,17 @@ def open_run(
     device: str = "auto",
     jobs: int | None = None,
 ) -> Iterator["Run"]:
-    """Under torchrun the processes train together, and only the first reads and writes files.
+    """Starts or resumes the run in `out`, and holds its folder's lock.
+
+    Under torchrun the processes train together, and only the first reads and writes files.
 
     `settings` may hold `train`'s `agent`, `env` and `preset`. With `jobs`, the run is this
     process's alone, and one of so many that share the device.
     """
     place, folder, request = choose_device(device), RunFolder(out), Request(settings)
-    with joined(place, alone=jobs is not None) as ranks, ExitStack() as stack:
+    with process_group(place, alone=jobs is not None) as ranks, ExitStack() as stack:
 
-        def settle() -> TrainConfig:
+        def resolve_config() -> TrainConfig:
             if not resume:
                 folder.refuse_existing_run()
             config = request.resumed_config(folder) if resume else request.new_config()
@@ -102,26 +104,28 @@ def open_run(
             return request.resumed_config(folder)
 
         # Settings that fail do so here, before the folder changes.
-        config = ranks.on_leader(settle)
+        config = ranks.on_leader(resolve_config)
         start = request.start(config, ranks, folder if resume else None)
         run = Run(folder, config, request, start, place, ranks, jobs or 1)
         stack.callback(run.trainer.release_graphs)
 
-        def claim() -> None:
+        def prepare_folder() -> None:
             if not resume:
                 stack.enter_context(folder.locked())
                 folder.refuse_existing_run()
             folder.write_config(run.config)
             folder.trim_metrics(run.trainer.updates)
             for metrics in folder.read_metrics():
-                run.collapse(metrics)
-            run.mirror = stack.enter_context(open_board(folder.tensorboard, run.trainer.steps))
+                run.detect_collapse(metrics)
+            run.log_to_tensorboard = stack.enter_context(
+                open_tensorboard(folder.tensorboard, run.trainer.steps)
+            )
 
-        ranks.on_leader(claim)
+        ranks.on_leader(prepare_folder)
         yield run
 
 
-def rehearse(config: TrainConfig, device: torch.device) -> None:
+def dry_run(config: TrainConfig, device: torch.device) -> None:
     """Makes a run's first update, in which a GPU's kernels are chosen, and keeps nothing of it."""
     request = Request(asdict(config))
     with suppress(DivergedError):
@@ -134,6 +138,8 @@ def rehearse(config: TrainConfig, device: torch.device) -> None:
 
 
 class Run:
+    """A run joins a trainer to its folder. Iterate over `updates()` to train it."""
+
     def __init__(
         self,
         folder: RunFolder,
@@ -145,10 +151,10 @@ class Run:
         jobs: int = 1,
     ) -> None:
         self.folder, self.config, self.ranks, self.jobs = folder, config, ranks, jobs
-        self.env, self.collapse = request.env, CollapseWatch(request.spaces.actions)
-        # Of this process since the start or the resumption; "saving" includes the logs.
+        self.env, self.detect_collapse = request.env, CollapseDetector(request.spaces.actions)
+        # Counts this process's time since the run was opened; "saving" includes the logs.
         self.clock = Clock()
-        self.mirror: Callable[[Metrics], None] = lambda metrics: None
+        self.log_to_tensorboard: Callable[[Metrics], None] = lambda metrics: None
         if isinstance(start, Snapshot):
             self.agent, self.history = start.checkpoint.agent, start.checkpoint.history[:-1]
             self.trainer = self._make_trainer(device, start.updates)
@@ -157,7 +163,7 @@ class Run:
             self.agent, self.history = start.agent, start.history
             self.trainer = self._make_trainer(device, 0)
             if start.value_unit is not None:
-                self.trainer.adopt_values(start.value_unit)
+                self.trainer.rescale_values(start.value_unit)
         self.trainer.check_outputs()
         self.saved_steps = self.trainer.steps
 
@@ -175,7 +181,10 @@ class Run:
         return METHODS[config.method](agent, games, config, ranks)
 
     def updates(self, save_seconds: float = SAVE_SECONDS) -> Iterator[Metrics]:
-        """Saves at the start, at the end, and after any update `save_seconds` past a save."""
+        """Trains to the end, and yields each update's metrics.
+
+        It saves at the start, at the end, and after any update `save_seconds` past the last save.
+        """
         if not save_seconds >= 0:
             raise ValueError(f"the seconds between saves must be at least 0; got {save_seconds}")
         self._save()
@@ -197,8 +206,8 @@ class Run:
 
         def log() -> bool:
             self.folder.append_metrics(metrics)
-            self.mirror(metrics)
-            if collapse := self.collapse(metrics):
+            self.log_to_tensorboard(metrics)
+            if collapse := self.detect_collapse(metrics):
                 warnings.warn(f"in {self.folder.path}, {collapse}", stacklevel=1)
             return time.monotonic() - self._saved_at >= save_seconds
 

@@ -1,4 +1,4 @@
-"""All that a run needs to go on exactly, in one file: weights, optimiser, statistics, games."""
+"""Saves all that a run needs to resume exactly: weights, optimiser, statistics and games."""
 
 import warnings
 from collections.abc import Mapping
@@ -14,19 +14,19 @@ from bconv.envs.vector import NoGameStateError
 from bconv.storage import FileFormat
 from bconv.train.trainer import Trainer
 
-# ProcGen would abort on damaged games.
+# A checksum is required, since ProcGen would abort on a damaged game.
 FORMAT = FileFormat("bconv-training-state", version=2, noun="training state", needs_checksum=True)
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Shares memory with the trainer that it was taken from."""
+    """The contents of state.safetensors. It shares memory with the trainer that it came from."""
 
     checkpoint: Checkpoint
     updates: int
     optimiser: Mapping[str, Tensor]
     statistics: Mapping[str, Tensor]
-    # By environment, over all processes. Empty with envpool.
+    # Each environment's state, over all processes. It is empty with envpool.
     games: list[bytes]
 
     @staticmethod
@@ -41,7 +41,7 @@ class Snapshot:
         return Snapshot(checkpoint, trainer.updates, optimiser, statistics, games)
 
     def restore(self, trainer: Trainer) -> None:
-        """Into a trainer that was made with this snapshot's agent."""
+        """Puts this state into a trainer that was made with this snapshot's agent."""
         trainer.updates = self.updates
         trainer.learner.optimiser.restore(self.optimiser)
         same_games = all(trainer.ranks.gather(self._restore_games(trainer)))
@@ -78,13 +78,14 @@ class Snapshot:
         return {f"{name}/{k}": t for name, group in groups.items() for k, t in group.items()}
 
     def notes(self) -> dict[str, str]:
+        """The file's metadata."""
         return self.checkpoint.notes() | {"updates": str(self.updates)}
 
     @staticmethod
     def from_stored(
         tensors: dict[str, Tensor], notes: dict[str, str], into: nn.Module | None = None
     ) -> "Snapshot":
-        """From what `tensors` and `notes` gave. A user's own agent is loaded `into` a module."""
+        """Inverts `tensors` and `notes`. A user's own agent is loaded `into` a module."""
 
         def group(name: str) -> dict[str, Tensor]:
             prefix = f"{name}/"

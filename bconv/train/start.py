@@ -1,4 +1,4 @@
-"""What a run starts from: its settings, its environment and its agent, new or saved."""
+"""Works out what a run starts from: its settings, environment and agent, new or saved."""
 
 import os
 from collections.abc import Mapping
@@ -23,7 +23,10 @@ Start = Checkpoint | Snapshot
 
 
 class Request:
-    """The caller's settings. An agent or an environment comes from here, and never from a file."""
+    """A request holds the caller's settings, and the agent and environment that they name.
+
+    Only the caller can name those two, since nothing that a file names is ever imported.
+    """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         own = {key: settings[key] for key in REPLACED_BY if settings.get(key) not in (None, "")}
@@ -36,7 +39,7 @@ class Request:
             _check_frames(self.spaces)
 
     def new_config(self) -> TrainConfig:
-        """With `init`, its agent's architecture and sizes are the defaults."""
+        """The config of a new run. With `init`, that agent's architecture is the default."""
         if not (init := self.settings.get("init")):
             return TrainConfig.create(self.settings)
         found = {}
@@ -46,9 +49,10 @@ class Request:
         return TrainConfig.create({**found, **self.settings, "init": os.fspath(init)})
 
     def resumed_config(self, folder: RunFolder) -> TrainConfig:
-        """An agent may come under another name, since its layers are compared with the saved ones.
+        """The config of the run in `folder`, checked against this request.
 
-        An environment may come from another module, such as a script that was `__main__` before.
+        An agent may come under another name, since its layers are compared with the saved ones. An
+        environment may come from another module, such as a script that was `__main__` before.
         """
         stored, settings = folder.read_config(), dict(self.settings)
         if stored.agent and self.agent is not None:
@@ -58,7 +62,7 @@ class Request:
         return resumed_config(folder, settings)
 
     def start(self, config: TrainConfig, ranks: Ranks, folder: RunFolder | None = None) -> Start:
-        """The last save in `folder`, if there is one. Only the first process reads files."""
+        """The last save in `folder`, or else the initial agent. Only the leader reads files."""
         with seeded(config.seed):
             module = None if self.agent is None else build_agent(self.agent, self.spaces)
             if module is not None:
@@ -68,7 +72,9 @@ class Request:
             snapshot = folder.read_snapshot(module) if folder else None
             if folder and snapshot:
                 _check_continuation(snapshot, config, folder)
-            checkpoint = snapshot.checkpoint if snapshot else self._beginning(config, module)
+            checkpoint = (
+                snapshot.checkpoint if snapshot else self._initial_checkpoint(config, module)
+            )
             if module is None and (self.env or config.init):
                 check_fit(checkpoint.agent, self.spaces)
             return snapshot or checkpoint
@@ -83,7 +89,7 @@ class Request:
         kind, tensors, notes = ranks.on_leader(stored)
         return kind.from_stored(tensors, notes, module)
 
-    def _beginning(self, config: TrainConfig, module: nn.Module | None) -> Checkpoint:
+    def _initial_checkpoint(self, config: TrainConfig, module: nn.Module | None) -> Checkpoint:
         if config.init:
             start = load_checkpoint(config.init, module)
             _check_sizes(start.agent, config, config.init)
@@ -139,7 +145,7 @@ def _check_sizes(agent: nn.Module, config: TrainConfig, source: FilePath) -> Non
 
 
 def _check_frames(spaces: Spaces) -> None:
-    """bconv's agents would take a first axis of channels for rows, and 0 to 1 for black."""
+    """Refuses channels-first or float frames, which bconv's agents would silently misread."""
     shape = spaces.frame_shape
     if spaces.dtype != "uint8" or len(shape) != 3 or shape[0] < shape[2]:
         raise ValueError(

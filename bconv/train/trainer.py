@@ -1,4 +1,4 @@
-"""What PPO and imitation share: play a rollout, turn it into samples, learn from them."""
+"""Makes one update, for PPO and imitation alike: play a rollout, make samples, learn from them."""
 
 import math
 import statistics
@@ -26,10 +26,10 @@ from bconv.train.hidden_weights import hidden_weights
 from bconv.train.learner import Learner, Losses
 from bconv.train.metrics import ACTIVITIES, Metrics
 from bconv.train.ranks import ALONE, Ranks
-from bconv.train.returns import Episode, Scoreboard
+from bconv.train.returns import EpisodeStatistics, FinishedEpisode
 from bconv.train.rollout import Collector, Rollout
 
-_LOSS_FIGURES = ("gradient_norm", "policy_loss", "value_loss", "entropy")
+_LOSS_METRICS = ("gradient_norm", "policy_loss", "value_loss", "entropy")
 
 
 def derived_seed(*parts: int) -> int:
@@ -45,15 +45,16 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class Trainer(ABC):
-    """`environments` are this process's share: one batch of games, or groups that take turns.
+    """The base of the training methods. A subclass defines the samples and their losses.
 
+    `environments` are this process's share: one batch of games, or groups that take turns.
     Statistics cover every process's games.
     """
 
     # Whether `samples` needs the values of the frames after the last step.
     BOOTSTRAPS = False
     # The metrics that `diagnose` gives.
-    DIAGNOSES: Sequence[str] = ()
+    DIAGNOSTICS: Sequence[str] = ()
 
     def __init__(
         self,
@@ -74,7 +75,7 @@ class Trainer(ABC):
         if config.agent:  # a graph would freeze the decisions of a user's Python code
             actor.graphed.enabled = self.learner.gradients.enabled = False
         self.collector = Collector(actor, self.wrap(groups), config.rollout, self.BOOTSTRAPS)
-        self.scoreboard = Scoreboard(config.envs)
+        self.episode_statistics = EpisodeStatistics(config.envs)
         self.updates = 0
 
     def _hidden_weights(self, games: Environments) -> set[str]:
@@ -86,7 +87,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def samples(self, rollout: Rollout) -> Any:
-        """For the learner, with `values` as they were played and `returns` as their targets.
+        """Turns a rollout into samples, with `values` as played and `returns` as their targets.
 
         The rollout's `rewards` and `ended` have the columns of every process.
         """
@@ -95,7 +96,7 @@ class Trainer(ABC):
     def losses(self, logits: Tensor, values: Tensor, samples: Any) -> Losses: ...
 
     def diagnose(self, logits: Tensor, samples: Any) -> Sequence[Tensor]:
-        """Each of `DIAGNOSES`, for each sample."""
+        """Computes each of `DIAGNOSTICS` for each sample."""
         return ()
 
     @property
@@ -123,9 +124,9 @@ class Trainer(ABC):
 
     def statistics(self) -> dict[str, NDArray]:
         """The arrays that carry over between updates. Writing to them restores them."""
-        return {"episodes": self.scoreboard.running}
+        return {"episodes": self.episode_statistics.running}
 
-    def adopt_values(self, unit: float) -> None:
+    def rescale_values(self, unit: float) -> None:
         """Rescales a value head that was fitted in units of `unit` points, if it is ours."""
         if self.config.agent:
             return
@@ -134,12 +135,12 @@ class Trainer(ABC):
                 parameter.mul_(unit / self.value_unit)
 
     def generator(self, *stream: int) -> torch.Generator:
-        """Seeded afresh, so that a saved run holds no generator and fits any device."""
+        """A newly seeded generator, so that a saved run holds none and fits any device."""
         return torch.Generator().manual_seed(
             derived_seed(self.config.seed, self.ranks.rank, *stream)
         )
 
-    def play(self, generator: torch.Generator, clock: Clock) -> tuple[Any, list[Episode]]:
+    def play(self, generator: torch.Generator, clock: Clock) -> tuple[Any, list[FinishedEpisode]]:
         """The next rollout's samples, and the episodes that ended in it."""
         with in_eval_mode(self.agent):
             rollout = self.collector.collect(generator, clock)
@@ -148,10 +149,10 @@ class Trainer(ABC):
         with torch.no_grad():
             samples = self.samples(rollout._replace(rewards=rewards, ended=ended))
         rows = samples._make(column.flatten(0, 1) for column in samples)
-        return rows, self.scoreboard(rewards, ended)
+        return rows, self.episode_statistics(rewards, ended)
 
     def update(self) -> Metrics:
-        """After a DivergedError the weights are spoilt, and must not be saved."""
+        """Plays and learns once. After a DivergedError the weights must not be saved."""
         clock, start = Clock(), time.perf_counter()
         generator = self.generator(self.updates + 1)
         learning_rate = self.config.learning_rate_after(self.updates)
@@ -161,26 +162,28 @@ class Trainer(ABC):
                 chosen = self.select(samples, generator)
                 results = self.learner.learn(chosen, generator, learning_rate)
         with clock.timing("learning"):
-            self.ranks.follow_leader(self.agent.buffers())  # such as a batch norm's statistics
+            self.ranks.broadcast(self.agent.buffers())  # such as a batch norm's statistics
             errors = samples.returns - samples.values
             share = self.ranks.moments(errors)[1] / self.ranks.moments(samples.returns)[1]
             # The only wait for the device since the rollout ended.
             numbers = torch.cat([results, share[None]]).tolist()
-        names = (*_LOSS_FIGURES, *self.DIAGNOSES, "unexplained_variance")
-        figures: dict[str, Any] = {
+        names = (*_LOSS_METRICS, *self.DIAGNOSTICS, "unexplained_variance")
+        measured: dict[str, Any] = {
             name: x if math.isfinite(x) else None for name, x in zip(names, numbers, strict=True)
         }
-        if any(figures[name] is None for name in _LOSS_FIGURES):
+        if any(measured[name] is None for name in _LOSS_METRICS):
             raise DivergedError("the loss or its gradient is not finite")
         self.updates += 1
         return Metrics(
             update=self.updates,
             steps=self.steps,
             episodes=len(episodes),
-            first_episodes=self.scoreboard.lasting(self.updates * self.config.rollout),
+            first_episodes=self.episode_statistics.count_at_least(
+                self.updates * self.config.rollout
+            ),
             mean_return=statistics.fmean(e.score for e in episodes) if episodes else None,
             mean_length=statistics.fmean(e.length for e in episodes) if episodes else None,
-            **figures,
+            **measured,
             learning_rate=learning_rate,
             steps_per_second=self.config.steps_per_update / (time.perf_counter() - start),
             **{f"{activity}_seconds": clock.seconds[activity] for activity in ACTIVITIES},
@@ -188,7 +191,11 @@ class Trainer(ABC):
 
     @torch.no_grad()
     def check_outputs(self) -> None:
-        """No loss has seen the last step's weights, and Bimpala is of degree 128."""
+        """Raises a DivergedError unless the outputs on the latest frames are finite.
+
+        No loss has seen the last step's weights yet, and Bimpala, a polynomial of degree 128,
+        overflows easily.
+        """
         with in_eval_mode(self.agent):
             outputs = [y for frames in self.collector.latest_frames() for y in self.infer(frames)]
         if not all(self.ranks.gather(all(bool(out.isfinite().all()) for out in outputs))):

@@ -1,4 +1,4 @@
-"""Worker processes that never outlive their caller's work."""
+"""Runs tasks in worker processes, which exit when their caller does."""
 
 import multiprocessing
 import os

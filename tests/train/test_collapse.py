@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
-from bconv.train.collapse import CollapseWatch
+from bconv.train.collapse import CollapseDetector
 from bconv.train.metrics import Metrics
 from bconv.train.run import train
 from tests.train.own import Agent, Lamps
@@ -15,7 +15,7 @@ UNIFORM = math.log(15)
 
 def told(returns, entropies, noise=0.3, quick=0):
     """Over 240 updates, whose figures run evenly through the given ones."""
-    random, watch, places = np.random.default_rng(0), CollapseWatch(15), np.linspace(0, 1, 240)
+    random, watch, places = np.random.default_rng(0), CollapseDetector(15), np.linspace(0, 1, 240)
     scores, entropy = (
         np.interp(places, np.linspace(0, 1, len(x)), x) for x in (returns, entropies)
     )

@@ -10,26 +10,26 @@ from bconv.envs.maze_state import read_maze
 from bconv.envs.vector import make_environments
 from bconv.train.clock import Clock
 from bconv.train.config import TrainConfig
-from bconv.train.imitation import Imitation, Lessons, Teacher, priority_sample
+from bconv.train.imitation import Imitation, ImitationSamples, LabelledGames, priority_sample
 from tests.train.support import make_trainer
 
 
 def test_answers_belong_to_the_state_before_each_step():
     games, random = make_environments(Levels("maze"), 4, seed=0), np.random.default_rng(0)
-    teacher, lengths, ends = Teacher(games, patience=6), [], 0
+    teacher, lengths, ends = LabelledGames(games, patience=6), [], 0
     for _ in range(60):
         lengths.append([len(shortest_path(read_maze(state))) - 1 for state in games.states()])
         right = teacher.guide.optimal_actions().argmax(1)
         actions = np.where(random.random(4) < 0.6, right, random.integers(15, size=4))
         ends += teacher.step(actions).ended.sum()
-    optimal, steps_left = teacher.take_answers()
+    optimal, steps_left = teacher.take_labels()
     assert steps_left.tolist() == lengths
     assert set(optimal.sum(2).flat) == {1, 3}
     assert ends > 8
 
 
 def test_a_stuck_mouse_gets_a_new_maze():
-    teacher = Teacher(make_environments(Levels("maze"), 1, seed=0), patience=3)
+    teacher = LabelledGames(make_environments(Levels("maze"), 1, seed=0), patience=3)
     steps = [teacher.step(np.array([STAY])) for _ in range(6)]
     assert [bool(step.ended[0]) for step in steps] == [False, False, True] * 2
     assert not any(step.rewards.any() for step in steps)
@@ -37,7 +37,7 @@ def test_a_stuck_mouse_gets_a_new_maze():
 
 def test_value_targets_are_the_shortest_paths_returns():
     trainer = make_trainer(method="imitate", discount=0.5)
-    states = trainer.teachers[0].games.states()
+    states = trainer.labelled_games[0].games.states()
     lengths = [len(shortest_path(read_maze(state))) - 1 for state in states]
     lessons, _ = trainer.play(trainer.generator(), Clock())
     assert lessons.returns[:4].tolist() == pytest.approx([0.5 ** (n - 1) for n in lengths])
@@ -46,7 +46,9 @@ def test_value_targets_are_the_shortest_paths_returns():
 def test_equivalent_actions_share_the_credit():
     optimal = torch.zeros(2, 15, dtype=torch.bool)
     optimal[0, :3] = optimal[1, 5] = True
-    lessons = Lessons(None, optimal, None, torch.tensor([1.0, 0.0]), None, torch.tensor([1, 2]))
+    lessons = ImitationSamples(
+        None, optimal, None, torch.tensor([1.0, 0.0]), None, torch.tensor([1, 2])
+    )
     terms = make_trainer(method="imitate").losses(torch.zeros(2, 15), torch.zeros(2), lessons)
     assert terms.policy.tolist() == pytest.approx([math.log(5), 2 * math.log(15)])
     assert terms.value.tolist() == [0.5, 0]

@@ -32,20 +32,20 @@ def test_an_error_stops_every_worker():
 )
 def test_the_number_of_jobs(monkeypatch, device, wanted, cores, free_gib, expected):
     monkeypatch.setattr(jobs, "device_cores", lambda: cores)
-    monkeypatch.setattr(jobs, "rehearse", rehearse := mock.Mock())
+    monkeypatch.setattr(jobs, "dry_run", dry_run := mock.Mock())
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: 7 << 30)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib << 30, 80 << 30))
     configs = [TrainConfig(architecture=a, seed=s) for s in range(3) for a in ("bimpala", "relu")]
     assert jobs.choose_jobs(configs, torch.device(device), wanted) == expected
-    assert rehearse.call_count == (2 if device == "cuda" and expected > 1 else 0)
+    assert dry_run.call_count == (2 if device == "cuda" and expected > 1 else 0)
 
 
 def test_a_rehearsal_learns_once_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     state = torch.get_rng_state()
     with mock.patch.object(run.PPO, "update", autospec=True, side_effect=run.PPO.update) as update:
-        run.rehearse(TrainConfig(**SHORT), torch.device("cpu"))
+        run.dry_run(TrainConfig(**SHORT), torch.device("cpu"))
     assert update.call_args.args[0].updates == 1
     assert not list(tmp_path.iterdir())
     assert torch.equal(torch.get_rng_state(), state)

@@ -12,7 +12,7 @@ from bconv.envs.vector import Step
 from bconv.train.clock import Clock
 from bconv.train.config import PRESETS, TrainConfig
 from bconv.train.ppo import PPO, Samples, clipped_losses
-from bconv.train.returns import RewardNormaliser, Scoreboard, advantages
+from bconv.train.returns import EpisodeStatistics, RewardNormaliser, advantages
 
 CONFIG = TrainConfig(envs=16, rollout=16, minibatches=2, learning_rate=0.05)
 
@@ -151,9 +151,9 @@ def test_the_normaliser_has_its_own_discount(settings, expected):
 
 
 def test_episodes_span_rollouts():
-    score = Scoreboard(2)
+    score = EpisodeStatistics(2)
     assert score(np.array([[1, 2], [3, 4]]), np.array([[False, False], [False, True]])) == [(6, 2)]
-    assert score.lasting(2) == 1
+    assert score.count_at_least(2) == 1
     assert score(np.array([[5, 7]]), np.array([[True, True]])) == [(9, 3), (7, 1)]
 
 

@@ -154,7 +154,7 @@ def test_without_game_state_episodes_start_afresh(tmp_path, monkeypatch):
         pytest.warns(UserWarning, match="new episodes replace .* envpool does not expose"),
         open_run(tmp_path, {"steps": 320}, resume=True) as run,
     ):
-        assert not run.trainer.scoreboard.running.any()
+        assert not run.trainer.episode_statistics.running.any()
         assert run.trainer.normalise.moments[0] == pytest.approx(256)
         assert [metrics.steps for metrics in run.updates()] == [320]
     with pytest.raises(RuntimeError, match="needs the games' state"):

@@ -110,7 +110,7 @@ def test_groups_resume_exactly_and_under_another_grouping(
 
 def test_each_group_learns_its_own_answers(as_on_a_gpu):
     trainer = make_trainer(method="imitate", envs=5, discount=0.5)
-    left = np.concatenate([teacher.guide.steps_left() for teacher in trainer.teachers])
+    left = np.concatenate([teacher.guide.steps_left() for teacher in trainer.labelled_games])
     lessons, _ = trainer.play(trainer.generator(), Clock())
     assert lessons.returns[:5].tolist() == pytest.approx(0.5 ** (left - 1.0))
     assert len(set(trainer.collector.states())) == 5

@@ -56,7 +56,7 @@ def test_a_run_of_version_1_keeps_its_discount(tmp_path):
     frames = (torch.arange(64 * 64 * 3) % 251).byte().view(1, 64, 64, 3)
     assert load(STORED / "run-v1")(frames)[1].item() == pytest.approx(0.306661, rel=1e-4)
     with open_run(copied("run-v1", tmp_path), {"steps": 48}, resume=True, device="cpu") as run:
-        assert run.trainer.scoreboard.running.tolist() == [[0, 16], [0, 16]]
+        assert run.trainer.episode_statistics.running.tolist() == [[0, 16], [0, 16]]
         assert run.trainer.normalise.discount == 0.999
         list(run.updates())
         assert run.trainer.learner.optimiser.state()["conv.weight.step"] == 3
@@ -76,7 +76,7 @@ def test_a_run_of_version_2(tmp_path):
 def test_a_run_of_version_3_replays_its_episodes(tmp_path):
     settings = {"agent": Agent, "env": Lamps, "steps": 24}
     with open_run(copied("run-v3", tmp_path), settings, resume=True, device="cpu") as run:
-        assert run.trainer.scoreboard.running[:, 1].tolist() == [3, 3]
+        assert run.trainer.episode_statistics.running[:, 1].tolist() == [3, 3]
         assert [metrics.update for metrics in run.updates()] == [3]
 
 

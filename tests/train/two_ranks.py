@@ -12,7 +12,7 @@ from bconv.study.sweep import run_sweep
 from bconv.study.sweep_plan import SweepPlan
 from bconv.train.clock import Clock
 from bconv.train.ppo import PPO
-from bconv.train.ranks import joined
+from bconv.train.ranks import process_group
 from bconv.train.run import train
 from tests.train.own import MINIGRID, Agent
 from tests.train.support import SHORT, flags, make_trainer, weights
@@ -35,7 +35,7 @@ def shared_update(ranks):
 
 if __name__ == "__main__":
     out = Path(sys.argv[1])
-    with joined(torch.device("cpu")) as ranks:
+    with process_group(torch.device("cpu")) as ranks:
         group = weakref.ref(torch.distributed.group.WORLD)
         update = shared_update(ranks)
         command = ["train", *flags(SHORT), "--device=cpu", "--json"]

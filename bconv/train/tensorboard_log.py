@@ -1,4 +1,4 @@
-"""Mirrors the metrics for TensorBoard."""
+"""Writes each update's metrics for TensorBoard."""
 
 import time
 import warnings
@@ -12,7 +12,7 @@ from bconv.train.metrics import Metrics
 
 
 @contextmanager
-def open_board(folder: Path, steps: int) -> Iterator[Callable[[Metrics], None]]:
+def open_tensorboard(folder: Path, steps: int) -> Iterator[Callable[[Metrics], None]]:
     """Gives the function that logs an update. What was logged past `steps` is hidden."""
     if not find_spec("tensorboard"):
         message = "metrics go to JSON Lines only; for TensorBoard, run: pip install tensorboard"
