@@ -28,7 +28,7 @@ COUNTS = {
     LAYER_COMPONENTS: (0, 1, 2, 4, 8, 16, 64),
 }
 PROBE_LAYER = "conv_seqs.0.res_block1"
-# Of the 16-level sweep in docs/training.md.
+# Of the 16-level sweep in docs/sweeps.md.
 SHIPPED_CURVES = Path(__file__).with_name("maze16-curves.json")
 HELD_OUT = ("layouts", "seeds")
 MOST_LEVELS = 100_000
