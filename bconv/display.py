@@ -11,7 +11,6 @@ class Displayed:
 
     def _repr_html_(self) -> str | None:
         try:
-            to_html = resolve_name(_RENDERER)
-        except ModuleNotFoundError:
+            return resolve_name(_RENDERER)(self)
+        except ModuleNotFoundError:  # some views import more when they are called
             return None
-        return to_html(self)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import product
 from typing import Any
 
@@ -57,8 +57,8 @@ class Drawing:
 
     model: str
     stop: str
-    curves: dict[str, list[list[float]]]
-    images: dict[str, list[list[float]]]
+    curves: dict[str, list[list[float]]] = field(repr=False)
+    images: dict[str, list[list[float]]] = field(repr=False)
 
 
 @dataclass(frozen=True)

@@ -48,30 +48,33 @@ class Task:
 
     @property
     def size(self) -> int:
+        """The number of elements, n, which is also the number of classes."""
         return len(self.table)
 
     @property
     def is_cycle(self) -> bool:
+        """Whether the table has one column."""
         return self.table.shape[1] == 1
 
     @property
     def symbols(self) -> int:
+        """The number of embeddings: n, and one more for a cycle's relation."""
         return self.size + self.is_cycle
 
     def pairs(self) -> tuple[Tensor, Tensor]:
-        """Both inputs' symbols, for each entry of the flattened table."""
+        """Both inputs' symbols, each [entries], for the entries of the flattened table."""
         seconds = torch.tensor([self.size]) if self.is_cycle else torch.arange(self.size)
         a, b = torch.cartesian_prod(torch.arange(self.size), seconds).T
         return a, b
 
     def split(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """The entries to train on, and those to validate on. A cycle uses all for both."""
+        """Entries to train on and to validate on, drawn by `generator`. A cycle has all in both."""
         entries = torch.randperm(self.table.numel(), generator=generator)
         count = min(round(TRAINING_SHARE * len(entries)), len(entries) - 1)
         return (entries, entries) if self.is_cycle else (entries[:count], entries[count:])
 
     def true_interactions(self) -> Tensor:
-        """[classes, a, b]: 1 where the class is the answer."""
+        """The true operator's matrices, [classes, a, b]: 1 where the class is the answer."""
         return F.one_hot(self.table, self.size).permute(2, 0, 1).double()
 
 

@@ -1,6 +1,5 @@
-"""The report's paragraphs, tables and figures as HTML for a notebook's cell."""
+"""Writes the report's paragraphs, tables and figures as HTML for a notebook's cell."""
 
-import base64
 import io
 from collections.abc import Iterable
 from html import escape
@@ -9,20 +8,22 @@ import numpy as np
 from PIL import Image
 from tabulate import tabulate
 
-from bconv.report.page import Picture, Table
+from bconv.report.page import Picture, Table, png_url
 
 Block = str | Table | Picture
 
 
 def blocks_html(blocks: Iterable[Block]) -> str:
-    return "\n".join(map(_block_html, blocks))
+    body = "\n".join(map(_block_html, blocks))
+    # Without these classes, Jupyter would typeset $...$ in a user's names as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
 def image_url(pixels: np.ndarray) -> str:
     """A data URL of uint8 pixels, [H, W, 3]."""
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, format="png")
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return png_url(buffer.getvalue())
 
 
 def _block_html(block: Block) -> str:

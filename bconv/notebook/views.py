@@ -26,7 +26,7 @@ WALL, FLOOR, MOUSE, CHEESE = (74, 85, 104), (237, 242, 247), (43, 108, 176), (23
 
 @singledispatch
 def to_html(result: object) -> str | None:
-    """None leaves the result to its `repr`."""
+    """A result's view, or None to leave it to its `repr`."""
     return None
 
 
@@ -35,7 +35,8 @@ def _record(record: Record) -> str | None:
     # The study takes a second to import, which a spectrum need not wait for.
     from bconv.notebook.study_views import blocks_of
 
-    return blocks_html(blocks_of(record)) or None
+    blocks = blocks_of(record)
+    return blocks_html(blocks) if blocks else None
 
 
 @to_html.register
@@ -44,8 +45,7 @@ def _spectrum(spectrum: Spectrum) -> str | None:
     if not count * rank:
         return None
     kind = "channel" if spectrum.directions is None else "direction"
-    shown = spectrum[:MOST_DIRECTIONS]
-    labels = [f"{kind} {number}" for number in range(len(shown))]
+    shown, labels = spectrum[:MOST_DIRECTIONS], spectrum.labels[:MOST_DIRECTIONS]
     part = f"the first {len(shown)} of {count} {kind}s" if len(shown) < count else f"each {kind}"
     blocks: list[Block] = [
         Picture(f"{spectrum!r}: the eigenvalues of {part}.", plot_spectrum(shown, labels))

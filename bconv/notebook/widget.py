@@ -8,13 +8,14 @@ import torch
 from matplotlib import colormaps
 from torch import Tensor, nn
 
+from bconv.agents.device import device_of
 from bconv.envs.maze import Cell, Maze
 from bconv.envs.maze_engine import render
 from bconv.envs.maze_paths import MOVES, NO_PATH, distances
 from bconv.notebook.markup import image_url
 from bconv.report.spectrum_plots import COLOUR_MAP
 from bconv.spectra import Spectrum
-from bconv.study.layers import device_of, evaluating, logits_of
+from bconv.study.layers import evaluating, maze_logits
 from bconv.study.passes import activations, layer_input
 
 try:
@@ -68,6 +69,8 @@ class MazeWidget(anywidget.AnyWidget):
             raise TypeError(f"agent must be an nn.Module; got {type(agent).__name__}")
         if not isinstance(filters, Spectrum | None):
             raise TypeError(f"filters must come from decompose; got {type(filters).__name__}")
+        if not isinstance(layer, str):
+            raise TypeError(f"layer must be a name in named_modules(); got {type(layer).__name__}")
         super().__init__()
         self._agent, self._layer, self._filters = agent, layer, filters
         self.maze = maze
@@ -76,6 +79,7 @@ class MazeWidget(anywidget.AnyWidget):
 
     @property
     def maze(self) -> Maze:
+        """The maze as the clicks have left it. Setting it runs the agent, and redraws."""
         return self._maze
 
     @maze.setter
@@ -99,7 +103,13 @@ class MazeWidget(anywidget.AnyWidget):
             maps = activations(self._agent, frame[None], self._layer)[self._layer][0]
         else:
             x = layer_input(self._agent, self._layer, frame[None])
-            maps = self._filters.activations(x)[0].flatten(0, 1)
+            try:
+                maps = self._filters.activations(x)[0].flatten(0, 1)
+            except ValueError as error:
+                raise ValueError(
+                    f"filters must read the input of {self._layer}, {list(x.shape[1:])}; "
+                    f"got {self._filters!r}. Decompose that layer"
+                ) from error
         if maps.dim() != 3 or not len(maps):
             raise ValueError(
                 f"layer must give maps [filters, H, W], as a convolution does; {self._layer} gives "
@@ -108,10 +118,10 @@ class MazeWidget(anywidget.AnyWidget):
         return maps.to("cpu", torch.float32)
 
     def _mean_moves(self, frames: np.ndarray) -> list[list[float]]:
+        # A copy, since an agent may change its input in place, and one of these frames is shown.
+        batch = torch.from_numpy(frames).to(device_of(self._agent), copy=True)
         with evaluating(self._agent):
-            logits = logits_of(self._agent(torch.from_numpy(frames).to(device_of(self._agent))))
-        if logits.shape[1] != len(MOVES):
-            raise ValueError(f"agent must have Maze's {len(MOVES)} actions; got {logits.shape[1]}")
+            logits = maze_logits(self._agent(batch))
         return (logits.to("cpu", torch.float64).softmax(1).numpy() @ MOVES).tolist()
 
     def _on_click(self, _: object, click: dict[str, Any], buffers: object) -> None:
@@ -151,20 +161,24 @@ class MazeWidget(anywidget.AnyWidget):
 
 
 def _edited(maze: Maze, tool: str, cell: Any) -> Maze:
-    """A second click takes the cheese or a wall away."""
+    """The maze after a click. A second click takes the cheese or a wall away."""
     if tool == "mouse":
         return maze.edit(mouse=cell)
     if tool == "cheese":
         return maze.edit(cheese=None if cell == maze.cheese else cell)
-    return maze.edit(remove_walls=[cell]) if maze.walls[cell] else maze.edit(add_walls=[cell])
+    if tool != "wall":
+        raise ValueError(f"the tool must be cheese, mouse or wall; got {tool!r}")
+    if taken := {maze.mouse: "mouse", maze.cheese: "cheese"}.get(cell):
+        raise ValueError(f"the {taken} is at {cell}; move it before you build a wall there")
+    is_open = cell in maze.open_cells()
+    return maze.edit(add_walls=[cell]) if is_open else maze.edit(remove_walls=[cell])
 
 
 def _labels_of(filters: Spectrum | None, count: int) -> list[str]:
     if filters is None:
         return [f"channel {number}" for number in range(count)]
-    kind = "channel" if filters.directions is None else "direction"
     return [
-        f"{kind} {row}, filter {place}, λ = {value:+.3g}"
-        for row, values in enumerate(filters.eigenvalues.tolist())
+        f"{row}, filter {place}, λ = {value:+.3g}"
+        for row, values in zip(filters.labels, filters.eigenvalues.tolist(), strict=True)
         for place, value in enumerate(values)
     ]

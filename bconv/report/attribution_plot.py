@@ -10,8 +10,9 @@ from torch import Tensor
 
 from bconv.circuits import Attribution
 from bconv.limits import check_size
-from bconv.report.spectrum_plots import COLOUR_MAP, NEGATIVE, POSITIVE
+from bconv.report.spectrum_plots import COLOUR_MAP, NEGATIVE, POSITIVE, literal
 from bconv.spectra import Spectrum
+from bconv.study.pictures import channels_last
 
 COLUMNS = 6
 MOST_BARS = 12
@@ -156,13 +157,9 @@ def _panels(row: SubFigure, title: str, count: int) -> list[Axes]:
 
 
 def _channels_last(image: Tensor) -> Tensor:
-    """[H, W, C]. The channels are taken to be first, unless the last axis is the shorter."""
-    image = image.to("cpu", torch.float64)
-    if image.dim() == 2:
-        return image[..., None]
-    return image if image.shape[2] < image.shape[0] else image.movedim(0, 2)
+    return channels_last(image[None].to("cpu", torch.float64))[0]
 
 
 def _label(name: str) -> str:
     name = name or "the model"
-    return name if len(name) <= 26 else f"…{name[-25:]}"
+    return literal(name if len(name) <= 26 else f"…{name[-25:]}")

@@ -5,14 +5,13 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jinja2
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bconv.storage import write_atomically
+from bconv.storage import FilePath, write_atomically
 
 BLUE, ORANGE, GREEN, RED, GREY = "#2b6cb0", "#dd6b20", "#2f855a", "#c53030", "#718096"
 
@@ -55,7 +54,11 @@ class Picture:
     def data_url(self) -> str:
         buffer = io.BytesIO()
         self.figure.savefig(buffer, format="png", dpi=130, facecolor="white")
-        return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+        return png_url(buffer.getvalue())
+
+
+def png_url(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,8 @@ class Section:
     blocks: Sequence[str | Verdict | VerdictTable | Table | Picture]
 
 
-def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
-    """Numbers the figures, and the tables, in their order on the page."""
+def write_page(path: FilePath, title: str, sections: Sequence[Section]) -> None:
+    """Writes the page. Its figures and tables are numbered in their order."""
     loader = jinja2.PackageLoader("bconv.report", "")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     templates.filters["unbroken"] = _with_unbroken_intervals

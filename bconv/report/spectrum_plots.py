@@ -43,7 +43,7 @@ def plot_spectrum(spectrum: Spectrum, labels: Sequence[str] | None = None) -> Fi
     rows = -(-len(spectrum) // columns)
     figure = Figure(figsize=(1.2 + 2.4 * columns, 0.6 + 2 * rows), layout="constrained")
     panels = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()
-    for axes, values, name in zip(panels, _plain(spectrum.eigenvalues), names, strict=False):
+    for axes, values, name in zip(panels, _float64(spectrum.eigenvalues), names, strict=False):
         draw_eigenvalues(axes, values.tolist(), name)
     for axes in panels[len(spectrum) :]:
         axes.remove()
@@ -84,7 +84,7 @@ def plot_filters(
         >>> figure = plot_filters(spectrum.top(2), shape=[8, 8])
     """
     names = _names(spectrum, labels, panel_per_filter=True)
-    filters = _plain(spectrum.filters)
+    filters = _float64(spectrum.filters)
     if shape is not None:
         size = filters[0, 0].numel()
         if len(shape) not in (2, 3) or torch.Size(shape).numel() != size:
@@ -117,7 +117,7 @@ def plot_maps(spectrum: Spectrum, maps: Tensor, labels: Sequence[str] | None = N
         raise ValueError(
             f"maps must have shape [{m}, {r}, H, W], for one input; got {list(maps.shape)}"
         )
-    return _image_grid(_plain(maps), spectrum, names, "value")
+    return _image_grid(_float64(maps), spectrum, names, "value")
 
 
 def plot_examples(images: FilterImages, labels: Sequence[str] | None = None) -> Figure:
@@ -143,17 +143,17 @@ def plot_examples(images: FilterImages, labels: Sequence[str] | None = None) -> 
     names = images.labels if labels is None else labels
     if len(names) != len(images.labels):
         raise ValueError(f"labels must name all {len(images.labels)} filters; got {len(names)}")
-    crops, values = _plain(images.examples), _plain(images.activations)
+    crops, values = _float64(images.examples), _float64(images.activations)
     if images.optimised is not None and images.optimised_activations is not None:
-        crops = torch.cat([_plain(images.optimised)[:, :, None], crops], 2)
-        values = torch.cat([_plain(images.optimised_activations)[:, :, None], values], 2)
+        crops = torch.cat([_float64(images.optimised)[:, :, None], crops], 2)
+        values = torch.cat([_float64(images.optimised_activations)[:, :, None], values], 2)
     rows, _, columns = values.shape
     if rows * columns > MOST_PANELS:
         raise ValueError(
             f"images must fill at most {MOST_PANELS} panels of each sign; got {rows} filters with "
             f"{columns} each. Pass fewer filters to visualise_filters"
         )
-    low, high = _plain(images.limits)[:, :, None, None]
+    low, high = _float64(images.limits)[:, :, None, None]
     pictures = _pictures((crops - low) / (high - low).where(high > low, 1))
     figure = Figure(figsize=(1.3 + 1.7 * columns, 0.4 + 1.02 * rows), layout="constrained")
     widths = [1] * columns + [0.15] + [1] * columns
@@ -185,7 +185,7 @@ def _image_grid(images: Tensor, spectrum: Spectrum, names: Sequence[str], unit: 
     figure = Figure(figsize=(1.4 + 1.5 * columns, 0.2 + 1.65 * rows), layout="constrained")
     panels = figure.subplots(rows, columns, squeeze=False)
     limit = float(images.nan_to_num(0, 0, 0).abs().max()) or 1
-    values = _plain(spectrum.eigenvalues).flatten().tolist()
+    values = _float64(spectrum.eigenvalues).flatten().tolist()
     for axes, image, value in zip(panels.flat, images.flatten(0, 1), values, strict=True):
         drawn = axes.imshow(image, COLOUR_MAP, vmin=-limit, vmax=limit, interpolation="nearest")
         _style(axes, value, is_strip=len(image) == 1)
@@ -210,6 +210,11 @@ def _mosaics(filters: Tensor) -> Tensor:
     return grid.flatten(4, 5).flatten(2, 3)[..., :-1, :-1]
 
 
+def literal(name: str) -> str:
+    """A user's name for a figure, in which Matplotlib would take $...$ for a formula."""
+    return name.replace("$", r"\$")
+
+
 def _names(
     spectrum: Spectrum, labels: Sequence[str] | None, panel_per_filter: bool
 ) -> Sequence[str]:
@@ -222,12 +227,11 @@ def _names(
             "Choose a part, as in spectrum[:4].top(8)"
         )
     if labels is None:
-        kind = "channel" if spectrum.directions is None else "direction"
-        return [f"{kind} {number}" for number in range(len(spectrum))]
+        return spectrum.labels
     if len(labels) != len(spectrum):
         raise ValueError(f"labels must name all {len(spectrum)} directions; got {len(labels)}")
     return labels
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def _float64(tensor: Tensor) -> Tensor:
     return torch.as_tensor(tensor).detach().to("cpu", torch.float64)

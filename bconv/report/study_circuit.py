@@ -11,7 +11,7 @@ from matplotlib.patches import PathPatch, Rectangle
 from matplotlib.path import Path
 
 from bconv.report.page import BLUE, GREY, RED, Picture, Section, Table
-from bconv.report.spectrum_plots import COLOUR_MAP
+from bconv.report.spectrum_plots import COLOUR_MAP, literal
 from bconv.report.study_figures import short_name
 from bconv.stats import Estimate
 from bconv.study.candidates import DIRECTIONS, FILTERS_PER_DIRECTION
@@ -122,7 +122,8 @@ def circuit_figure(graph: Graph) -> Figure:
     places: dict[int, Point] = {}
     for level, members in enumerate(rows, start=1):
         y = 0.9 + _ROW * level
-        axes.text(0.05, y, short_name(graph.nodes[members[0]].layer), fontsize=9, va="center")
+        layer = literal(short_name(graph.nodes[members[0]].layer))
+        axes.text(0.05, y, layer, fontsize=9, va="center")
         # Alternate rows lean left and right, which leaves room for the lines that pass them.
         lean = (-1) ** level * 0.5 * (4 - len(members))
         for column, number in enumerate(members):

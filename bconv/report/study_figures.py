@@ -12,16 +12,17 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter, ScalarFormatter
 from bconv.envs.maze import Cell
 from bconv.envs.maze_paths import MOVES
 from bconv.report.page import BLUE, GREEN, GREY, ORANGE, RED, panels
-from bconv.report.spectrum_plots import COLOUR_MAP, draw_eigenvalues
+from bconv.report.spectrum_plots import COLOUR_MAP, draw_eigenvalues, literal
 from bconv.study.ablation import Ablation, Outcome
 from bconv.study.actions import Decision
-from bconv.study.concepts import MOVE_ACTIONS
+from bconv.study.concepts import CHEESE, MOVE_ACTIONS
 from bconv.study.pairs import PairPortrait
 from bconv.study.probes import ProbeScore
 from bconv.study.steering import Steering
 
 SHOWN_CONTRIBUTIONS = 6
 VALUE = "value_fc"  # the published name
+_STEP_FIELDS = ("steps", "steps_low", "steps_high")
 _SIGNS = ("positive filter", "negative filter")
 
 
@@ -31,8 +32,8 @@ def is_block(layer: str) -> bool:
 
 
 def short_name(layer: str) -> str:
-    """conv_seqs.0.res_block1 is 0.block1."""
-    return layer.removeprefix("conv_seqs.").replace("res_", "")
+    """Shortens conv_seqs.0.res_block1 to 0.block1, and leaves other agents' names as they are."""
+    return re.sub(r"^conv_seqs\.(\d+\.?)(?:res_(?=block))?", r"\1", layer)
 
 
 def action_name(action: int) -> str:
@@ -47,7 +48,7 @@ def probe_figure(rows: Sequence[ProbeScore]) -> Figure:
     series["shuffled"] = ("shuffled labels", GREY)
     for axes, concept in zip(grid, concepts, strict=False):
         own = [row for row in rows if row.concept == concept]
-        names = [short_name(row.layer) for row in own]
+        names = [literal(short_name(row.layer)) for row in own]
         for field, (label, colour) in series.items():
             scores = [getattr(row, field) for row in own]
             value, low, high = np.array([(s.value, s.low, s.high) for s in scores], float).T
@@ -71,9 +72,9 @@ def pair_figure(portrait: PairPortrait) -> Figure:
     rows = np.array(grid).reshape(3, 4)
     frames = np.array(portrait.frames)
     pictures = *frames, np.abs(frames[0] - frames[1])
-    for axes, frame, name in zip(
-        rows[:, 0], pictures, ("with cheese", "without", "difference"), strict=True
-    ):
+    present = "with cheese" if portrait.score.concept == CHEESE else "with the concept"
+    names = present, "without", "difference"
+    for axes, frame, name in zip(rows[:, 0], pictures, names, strict=True):
         _picture(axes, frame).set_ylabel(name)
     rows[0, 0].set_title("frame", fontsize=10)
     for column, both, title in zip(
@@ -144,9 +145,14 @@ def action_figure(decision: Decision) -> Figure:
 
 
 def decision_figure(decision: Decision, logit: str) -> Figure:
-    figure, grid = panels(1, 5, 3.2)
+    """Shows the four moves of an agent with ProcGen's actions, and any other's four likeliest."""
+    if len(decision.logits) == len(MOVES):
+        names = {action: action_name(action) for action in MOVE_ACTIONS.values()}
+    else:
+        names = {int(n): f"action {n}" for n in np.argsort(decision.logits)[::-1][:4]}
+    figure, grid = panels(1, 1 + len(names), 3.2)
     _picture(grid[0], np.array(decision.frame)).set_title("frame", fontsize=10)
-    for axes, action in zip(grid[1:], MOVE_ACTIONS.values(), strict=True):
+    for axes, (action, name) in zip(grid[1:], names.items(), strict=True):
         shares = np.array(decision.contributions[action])
         order = np.argsort(-np.abs(shares))
         top, rest = order[:SHOWN_CONTRIBUTIONS], shares[order[SHOWN_CONTRIBUTIONS:]]
@@ -155,7 +161,7 @@ def decision_figure(decision: Decision, logit: str) -> Figure:
         bars["bias"] = decision.biases[action]
         colours = [RED if value > 0 else BLUE for value in bars.values()]
         axes.barh(list(bars), list(bars.values()), color=colours)
-        axes.set_title(f"{action_name(action)}, logit {decision.logits[action]:+.2f}", fontsize=10)
+        axes.set_title(f"{name}, logit {decision.logits[action]:+.2f}", fontsize=10)
         axes.axvline(0, color="black", linewidth=0.6)
         axes.invert_yaxis()
         axes.tick_params(labelsize=8)
@@ -236,9 +242,6 @@ def _draw_path(axes: Axes, path: Sequence[Cell]) -> None:
         rows, columns = cells[[before, number]].T
         axes.plot(columns, rows, color=BLUE, linewidth=3, solid_capstyle="round")
     axes.plot(*cells[0, ::-1], "o", color=BLUE, ms=10, markeredgecolor="white")
-
-
-_STEP_FIELDS = ("steps", "steps_low", "steps_high")
 
 
 def _columns(outcomes: Sequence[Outcome], fields: Sequence[str]) -> np.ndarray:

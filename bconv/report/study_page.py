@@ -1,21 +1,20 @@
 """The study's report. Every sentence with a figure in it is computed from the results."""
 
-from pathlib import Path
-
 from bconv.report import study_figures as figures
 from bconv.report.ablation_table import HEADERS, ablation_caption, ablation_rows
 from bconv.report.learning_curves import plot_learning_curves
 from bconv.report.page import Picture, Section, Table, VerdictTable, write_page
 from bconv.report.study_circuit import circuit_section
 from bconv.report.study_verdicts import study_verdicts
+from bconv.storage import FilePath
 from bconv.study.ablation import MAZES_PER_BLOCK, MEAN_FRAMES, Ablation
 from bconv.study.actions import Decision
 from bconv.study.concepts import CHEESE, CHEESE_PLACE
 from bconv.study.curves import Curves
-from bconv.study.pairs import DETECTOR_AUC, PATCH_SIDE, RANDOM_PAIRS, PairPortrait
+from bconv.study.pairs import DETECTOR_AUC, PATCH_SIDE, RANDOM_PAIRS, PairPortrait, PairScores
 from bconv.study.protocol import Study
 from bconv.study.steering import GAINS, STEP_LIMIT, Steering
-from bconv.study.study_plan import PROTOCOL
+from bconv.study.study_plan import PROTOCOL, SHIPPED_CURVES
 
 _METHODS = {"ppo": "PPO", "imitate": "imitation"}
 _PAPERS_FIGURES = {"actions": 8, "last-conv": 9, "all-convs": 10}
@@ -29,8 +28,27 @@ _EARLIER = Section(
 )
 
 
-def write_study_page(path: Path, name: str, study: Study, curves: Curves) -> None:
-    """A study of an earlier protocol gets its figures and tables, but no verdicts."""
+def write_study_page(path: FilePath, name: str, study: Study, curves: Curves | None = None) -> None:
+    """Writes a study as one self-contained HTML page, as `bconv study` does.
+
+    A study of an earlier protocol gets its figures and tables, but no verdicts.
+
+    Args:
+        path: the file to write.
+        name: what the title calls the agent.
+        study: from `run_study` or `Study.load`.
+        curves: a sweep's learning curves; by default, those that come with bconv.
+
+    Example:
+        >>> from bconv import study
+        >>> from bconv.agents import Checkpoint
+        >>> from bconv.nn import Stem
+        >>> from bconv.report.study_page import write_study_page
+        >>> tiny = Checkpoint(nn.Sequential(Stem(3, 1, 3, (16, 16, 0))))
+        >>> found = study.run_study(tiny, "study", study.StudyPlan(probe_mazes=40, layer="0"))
+        >>> write_study_page("report.html", "tiny", found)
+    """
+    curves = curves or Curves.load(SHIPPED_CURVES)
     current = study.subject.protocol == PROTOCOL
     sections = [*(_findings(study) if current else [_EARLIER]), _probes(study)]
     if study.portrait:
@@ -38,7 +56,7 @@ def write_study_page(path: Path, name: str, study: Study, curves: Curves) -> Non
     if study.decision:
         sections.append(_actions(study.decision, current))
     if study.steering:
-        sections += [_ablations(study, current), _steering(study.steering)]
+        sections += [_ablations(study, current), steering_section(study.steering)]
     if study.circuit:
         sections.append(circuit_section(study.circuit))
     write_page(path, f"Inside the Maze agent “{name}”", [*sections, _learning(curves)])
@@ -123,16 +141,6 @@ def _probes(study: Study) -> Section:
 
 def _eigenfilters(study: Study, portrait: PairPortrait) -> Section:
     layer = figures.short_name(portrait.score.layer)
-    pairs = [
-        [
-            row.concept,
-            figures.short_name(row.layer),
-            f"{row.auc:.2f}",
-            f"{row.random_auc:.2f}",
-            {True: "yes", False: "no", None: "inconclusive"}[row.auc.at_least(DETECTOR_AUC)],
-        ]
-        for row in study.probing.pairs.rows
-    ]
     return Section(
         "Eigenfilters",
         [
@@ -162,15 +170,29 @@ def _eigenfilters(study: Study, portrait: PairPortrait) -> Section:
                 "than two eigenvalues.",
                 figures.direction_figure(portrait),
             ),
-            Table(
-                "Is there a detecting pair? Each concept's layer was chosen on the selection "
-                "mazes. The AUC is that of the pair's share of the probe's score on the test "
-                f"mazes, and a detector's interval lies above {DETECTOR_AUC}. The control is the "
-                f"median of {RANDOM_PAIRS} random pairs.",
-                ["concept", "layer", "AUC", "random pairs", "detector"],
-                pairs,
-            ),
+            pair_table(study.probing.pairs),
         ],
+    )
+
+
+def pair_table(scores: PairScores) -> Table:
+    rows = [
+        [
+            row.concept,
+            figures.short_name(row.layer),
+            f"{row.auc:.2f}",
+            f"{row.random_auc:.2f}",
+            {True: "yes", False: "no", None: "inconclusive"}[row.auc.at_least(DETECTOR_AUC)],
+        ]
+        for row in scores.rows
+    ]
+    return Table(
+        "Is there a detecting pair? Each concept's layer was chosen on the selection examples. "
+        "The AUC is that of the pair's share of the probe's score on the test examples, and a "
+        f"detector's interval lies above {DETECTOR_AUC}. The control is the median of "
+        f"{RANDOM_PAIRS} random pairs.",
+        ["concept", "layer", "AUC", "random pairs", "detector"],
+        rows,
     )
 
 
@@ -194,16 +216,17 @@ def _actions(decision: Decision, is_centred: bool) -> Section:
     )
 
 
-def _ablations(study: Study, keeps_means: bool) -> Section:
-    def blocks(ablation: Ablation) -> list[Picture | Table]:
-        caption = ablation_caption(ablation)
-        if number := _PAPERS_FIGURES.get(ablation.target):
-            caption += f" Compare the paper's Fig. {number}."
-        return [
-            Picture(caption, figures.ablation_figure(ablation)),
-            Table("The same in numbers.", HEADERS, ablation_rows(ablation)),
-        ]
+def ablation_blocks(ablation: Ablation) -> list[Picture | Table]:
+    caption = ablation_caption(ablation)
+    if number := _PAPERS_FIGURES.get(ablation.target):
+        caption += f" Compare the paper's Fig. {number}."
+    return [
+        Picture(caption, figures.ablation_figure(ablation)),
+        Table("The same in numbers.", HEADERS, ablation_rows(ablation)),
+    ]
 
+
+def _ablations(study: Study, keeps_means: bool) -> Section:
     removal = (
         f" A removed filter is replaced by its mean at each place, over {MEAN_FRAMES} frames with "
         "the mouse and the cheese at random cells. Its control has the same size in every frame "
@@ -220,12 +243,12 @@ def _ablations(study: Study, keeps_means: bool) -> Section:
             "logits' biases always stay. A channel has two eigenfilters, so keeping k = 2 in "
             "each is the intact agent: an identity, not a finding.",
             "Keeping truncates the layer, as the paper does." + removal * keeps_means,
-            *(block for ablation in ablations for block in blocks(ablation)),
+            *(block for ablation in ablations for block in ablation_blocks(ablation)),
         ],
     )
 
 
-def _steering(steering: Steering) -> Section:
+def steering_section(steering: Steering) -> Section:
     shown = steering.rows[steering.shown_row]
     rows = [["none", "", f"{steering.unedited:.1%}", ""]]
     rows += [

@@ -1,6 +1,6 @@
 from .ablation import Ablation as Ablation, ablate as ablate
 from .actions import action_spectra as action_spectra, split_decision as split_decision
-from .circuit import find_circuit as find_circuit
+from .circuit import Circuit as Circuit, find_circuit as find_circuit
 from .concepts import (
     cheese_examples as cheese_examples,
     maze_examples as maze_examples,
@@ -18,6 +18,7 @@ from .pairs import (
     score_pairs as score_pairs,
 )
 from .passes import activations as activations, layer_input as layer_input
+from .play import play_edited as play_edited
 from .probes import Probe as Probe, fit_probe as fit_probe, probe_layers as probe_layers
 from .protocol import Study as Study, run_study as run_study
 from .steering import measure_steering as measure_steering, steer as steer

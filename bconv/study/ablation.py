@@ -26,6 +26,7 @@ from bconv.records import Record
 from bconv.stats import mean_interval, wilson_interval
 from bconv.study.components import Components
 from bconv.study.layers import evaluating
+from bconv.study.maze_sets import as_mazes
 from bconv.study.passes import read
 from bconv.study.prefix_cache import ActivationCache, PrefixCache
 from bconv.study.probes import Probe
@@ -91,9 +92,13 @@ class Ablation(ProtocolRecord):
         remove: whether the top k were removed, or kept.
         rank: the largest possible k.
         levels: the number of mazes.
+        maze_set: their name.
+        greedy: whether the likeliest action was taken.
+        seed: that of the actions and the controls.
         intact: the outcome without an edit.
         floor: that of uniformly random actions.
         rows: an outcome for each `k`, with that of its `control`.
+        protocol: the version of the study's measures, now 2.
 
     Example:
         >>> from bconv import study
@@ -135,7 +140,7 @@ def ablate(
     agent: nn.Module,
     target: str,
     counts: Iterable[int],
-    mazes: Sequence[Maze],
+    mazes: Iterable[Maze],
     *,
     maze_set: str = "given mazes",
     remove: bool = False,
@@ -166,7 +171,7 @@ def ablate(
         progress: show a bar.
 
     Returns:
-        An :class:`Ablation`.
+        An :class:`Ablation`, with a row for each k in rising order.
 
     Example:
         >>> from bconv import study
@@ -175,6 +180,7 @@ def ablate(
         >>> [(row.k, row.success, row.control.success) for row in found.rows]
         [(0, 1.0, 1.0), (1, 1.0, 1.0)]
     """
+    mazes = as_mazes("mazes", mazes)
     if not mazes:
         raise ValueError("an ablation needs a maze; got none")
     sample = torch.from_numpy(
@@ -203,9 +209,9 @@ def ablate(
         }
         for share in ranks.gather(mine):
             blocks |= share
-            if folder and ranks.leads:
+            if folder and ranks.is_leader:
                 _save_blocks(folder, share)
-    if folder and ranks.leads:
+    if folder and ranks.is_leader:
         shutil.rmtree(folder, ignore_errors=True)
 
     def outcome(condition: str) -> Outcome:

@@ -1,6 +1,6 @@
 """Decomposes the policy's dense layer along each action's centred logit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from bconv.spectra import Spectrum
 from bconv.study.interventions import intervene
 from bconv.study.layers import as_batch, evaluating, logits_of
 from bconv.study.passes import layer_input
+from bconv.study.pictures import Image, as_pictures
 from bconv.study.readout import Readout
 from bconv.study.scales import centred, scaled_spectrum
 
@@ -23,9 +24,9 @@ class Decision(Record):
     FORMAT = "bconv-decision"
     NOUN = "a decision's split"
 
-    frame: list[list[list[int]]]
-    eigenvalues: list[list[float]]  # by action, and falling |λ|
-    contributions: list[list[float]]
+    frame: Image = field(repr=False)
+    eigenvalues: list[list[float]] = field(repr=False)  # by action, and falling |λ|
+    contributions: list[list[float]] = field(repr=False)
     biases: list[float]
     logits: list[float]
     reconstruction_error: float  # relative to the contributions' sizes
@@ -58,12 +59,12 @@ def along_actions(agent: nn.Module, readout: Readout) -> Spectrum:
 
 
 @torch.no_grad()
-def split_decision(agent: nn.Module, frame: Frames) -> Decision:
+def split_decision(agent: nn.Module, frame: Frames | Tensor) -> Decision:
     """Splits the centred logits of one frame among the filters of :func:`action_spectra`.
 
     Args:
         agent: a module whose logits are linear in an `FCBilinear` without a gate.
-        frame: [H, W, C].
+        frame: one input without the batch's axis, such as uint8 [64, 64, 3].
 
     Returns:
         A record of nested lists: `logits` and `biases` [actions], and `eigenvalues` and
@@ -87,7 +88,7 @@ def split_decision(agent: nn.Module, frame: Frames) -> Decision:
     size = (shares.abs().sum(1) + biases.abs()).clamp_min(1e-30)
     error = float(((shares.sum(1) + biases - logits).abs() / size).max())
     return Decision(
-        frame.tolist(),
+        as_pictures(frames)[0].tolist(),
         spectrum.eigenvalues.tolist(),
         shares.tolist(),
         biases.tolist(),

@@ -36,6 +36,14 @@ class Candidates:
     steps: Tensor  # [m, C]: the directions, orthonormal in these units
     scales: Tensor  # [C]
 
+    @staticmethod
+    def along(agent: nn.Module, name: str, steps: Tensor) -> "Candidates":
+        """Decomposes a layer along `steps`."""
+        scales = expand_scales(output_scales(agent, name), steps.shape[1]).to(steps)
+        # Short of the whole spectrum, which would be checked against `chosen`'s directions.
+        top = max(1, min(FILTERS_PER_DIRECTION, form_rank(bilinear_named(agent, name)) - 1))
+        return Candidates(scaled_spectrum(agent, name, steps / scales, top), steps, scales)
+
     def __len__(self) -> int:
         return self.spectrum.eigenvalues.numel()
 
@@ -84,8 +92,5 @@ def _candidates(agent: nn.Module, name: str, forks: Forks, multipliers: Tensor) 
     shares = crossed.to(scales) * scales / scales[:, None]
     _, sizes, steps = torch.linalg.svd(shares)
     steps = steps[: min(DIRECTIONS, int((sizes >= _NEGLIGIBLE * sizes[0]).sum()))]
-    steps = (steps * steps.gather(1, steps.abs().argmax(1, keepdim=True)).sign()).to(y)
-    # Short of the whole spectrum, which would be checked against `chosen`'s directions.
-    top = max(1, min(FILTERS_PER_DIRECTION, form_rank(layer) - 1))
-    scales = scales.to(y)
-    return Candidates(scaled_spectrum(agent, name, steps / scales, top), steps, scales)
+    signs = steps.gather(1, steps.abs().argmax(1, keepdim=True)).sign()
+    return Candidates.along(agent, name, (steps * signs).to(y))

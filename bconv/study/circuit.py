@@ -1,7 +1,7 @@
 """Finds the circuit from the cheese to the action by attribution, and tests it by patching."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -13,11 +13,13 @@ from bconv.envs.maze import Maze
 from bconv.evaluate import Episode, Policy
 from bconv.evaluate.walks import Position, Views, walk
 from bconv.records import Record
+from bconv.spectra import Spectrum
 from bconv.stats import Estimate, bootstrap_interval, wilson_interval
 from bconv.study.candidates import Candidates, find_candidates
 from bconv.study.circuit_graph import Graph, Numbers, graph_of
 from bconv.study.forks import Forks
-from bconv.study.layers import bilinear_convolutions, evaluating, logits_of
+from bconv.study.layers import bilinear_convolutions, bilinear_named, evaluating, logits_of
+from bconv.study.maze_sets import as_mazes
 from bconv.study.scales import random_rotation
 from bconv.study.steering import STEP_LIMIT
 from bconv.train.trainer import derived_seed
@@ -64,28 +66,90 @@ class CircuitRow:
 
 @dataclass(frozen=True)
 class Circuit(Record):
-    """Every figure is from other mazes than those on which the filters were chosen."""
+    """What :func:`find_circuit` found. It saves as JSON, and draws its graph in a notebook.
+
+    Every figure is from other mazes than those on which the filters were chosen. A share has a
+    `value`, and a 95% interval from `low` to `high`.
+
+    Attributes:
+        selection_mazes: the number of mazes on which the filters were chosen.
+        difference: the mean logit difference between the real frames and the decoys'.
+        unexplained: the share of that which attribution leaves out.
+        graph: `nodes`, each with its `layer`, `eigenvalue` and `share`; and `edges` between them.
+        layers: for each bilinear layer, the shares `attributed` to its product, restored by
+            patching the whole `product`, and `restored` by the circuit's filters in it.
+        convolutions: what patching the convolutions' filters restores of the `logits`, and how
+            often the cheese is `reached`: each for the `filters`, and for the controls `random`
+            and `turned`.
+        whole: the same with the dense layers' filters, if there are any. These lie next to the
+            logits, so they restore much anyway.
+        unpatched: how often the mouse reaches the cheese while it sees the decoy.
+        intact: how often it does while it sees the cheese.
+        directions: by layer, the [m, C] directions that it was decomposed along.
+
+    Example:
+        >>> from bconv import study
+        >>> from bconv.envs.maze_text import parse_maze
+        >>> agent = bconv.Bimpala(3, [4], 8).eval()
+        >>> mazes, selection = [parse_maze("C..M...")], [parse_maze("...M..C")]
+        >>> spectra = study.find_circuit(agent, mazes, selection, greedy=True).spectra(agent)
+        >>> parts = [bconv.Part(name, filters=filters) for name, filters in spectra.items()]
+        >>> source, frames = torch.randint(256, (2, 1, 64, 64, 3), dtype=torch.uint8)
+        >>> logits, values = bconv.patch(agent, source, *parts)(frames)
+    """
 
     FORMAT = "bconv-circuit"
     NOUN = "a circuit"
 
     selection_mazes: int
-    difference: float  # the mean logit difference between the real frames and the decoys'
-    unexplained: float  # by attribution, relative to the mean |difference|
+    difference: float
+    unexplained: float
     graph: Graph
     layers: list[LayerRow]
     convolutions: CircuitRow
-    # With the dense layers' filters. These lie next to the logits, so they restore much anyway.
     whole: CircuitRow | None
-    unpatched: Estimate  # reaches the cheese while it sees the decoy
-    intact: Estimate  # reaches it while it sees it
+    unpatched: Estimate
+    intact: Estimate
+    directions: dict[str, list[list[float]]] = field(default_factory=dict, repr=False)
+
+    @torch.no_grad()
+    def spectra(self, agent: nn.Module) -> dict[str, Spectrum]:
+        """The circuit's filters, to patch with, to attribute to, or to show in the maze widget.
+
+        Args:
+            agent: the one that the circuit was found in, with the same weights.
+
+        Returns:
+            By layer, a :class:`~bconv.Spectrum` with a row for each direction in use. A row with
+            fewer of the circuit's filters than the others is padded with λ = 0.
+        """
+        if not self.directions:
+            raise ValueError(
+                "this circuit was saved without its directions; call find_circuit again"
+            )
+        return {name: self._spectrum(agent, name) for name in self.directions}
+
+    def _spectrum(self, agent: nn.Module, name: str) -> Spectrum:
+        weights = bilinear_named(agent, name).weight_u
+        steps = weights.new_tensor(self.directions[name])
+        nodes = [node for node in self.graph.nodes if node.layer == name]
+        if steps.shape[1] == len(weights):
+            candidates = Candidates.along(agent, name, steps)
+            values = candidates.spectrum.eigenvalues
+            numbers = torch.tensor([n.direction * values.shape[1] + n.place for n in nodes])
+            stored = values.new_tensor([node.eigenvalue for node in nodes])
+            if numbers.max() < len(candidates) and torch.allclose(
+                values.flatten()[numbers], stored, rtol=0, atol=1e-3 * float(values.abs().max())
+            ):
+                return candidates.chosen(numbers)
+        raise ValueError(f"agent must be the one that the circuit was found in; its {name} differs")
 
 
 @torch.no_grad()
 def find_circuit(
     agent: nn.Module,
-    mazes: Sequence[Maze],
-    selection: Sequence[Maze],
+    mazes: Iterable[Maze],
+    selection: Iterable[Maze],
     *,
     greedy: bool = False,
     seed: int = 0,
@@ -105,9 +169,7 @@ def find_circuit(
         seed: for the decoys, the actions and the controls.
 
     Returns:
-        A record with the filters' `graph` and a row for each of the `layers`. `convolutions`, and
-        `whole` with the dense layers' filters, say what patching restores of the `logits`, and how
-        often the cheese is `reached`: each for the `filters`, and for `random` and `turned` ones.
+        A :class:`Circuit`, of 8 filters in the convolutions and 4 in the dense layers.
 
     Example:
         >>> from bconv import study
@@ -120,6 +182,7 @@ def find_circuit(
     convolutions, sampler = bilinear_convolutions(agent), Policy(None, seed, greedy)
     if not convolutions:
         raise ValueError("a circuit needs a BConv2D without a gate; this agent has no such layer")
+    mazes, selection = as_mazes("mazes", mazes), as_mazes("selection", selection)
     chosen_on = {(maze.walls.tobytes(), maze.cheese) for maze in selection}
     if shared := sum((maze.walls.tobytes(), maze.cheese) in chosen_on for maze in mazes):
         raise ValueError(
@@ -149,6 +212,7 @@ def find_circuit(
             tests.circuit_row(numbers) if len(numbers) > len(early) else None,
             tests.reached(lambda start: []),
             tests.reached(None),
+            {name: candidates[name].steps.tolist() for name in numbers},
         )
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,8 @@ from bconv.study.candidates import Candidates
 from bconv.study.concepts import MOVE_ACTIONS
 from bconv.study.forks import Forks
 from bconv.study.layers import output_shapes
-from bconv.study.pairs import Image, Map
 from bconv.study.passes import layer_input
+from bconv.study.pictures import Image, Map
 from bconv.study.scales import input_scales
 
 # By layer, the numbers of some of its candidates.
@@ -32,8 +32,9 @@ class Node:
     eigenvalue: float
     share: float  # of the logit difference
     by_move: list[float]  # that share, split by the best move, in the order of MOVE_ACTIONS
-    pattern: Map  # its weights along their strongest mix of channels
-    response: Map  # its squared activation on the real frame, less that on the decoy's
+    pattern: Map = field(repr=False)  # its weights along their strongest mix of channels
+    # Its squared activation on the real frame, less that on the decoy's.
+    response: Map = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Graph:
     mazes: int
     nodes: list[Node]  # by layer, and by falling share on the selection mazes
     edges: list[Edge]
-    frames: list[Image]  # the fork that the responses are to: the real frame, and the decoy's
+    # The fork that the responses are to: the real frame, and the decoy's.
+    frames: list[Image] = field(repr=False)
 
 
 def graph_of(

@@ -1,6 +1,6 @@
 """Labels Maze frames with concepts, for probes. Mazes with the same walls form a group."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from bconv.envs.maze import Cell, Maze
 from bconv.envs.maze_engine import render
 from bconv.envs.maze_paths import DOWN, LEFT, MOVES, RIGHT, UP, shortest_path
 from bconv.study.examples import Examples
+from bconv.study.maze_sets import as_mazes
 from bconv.study.study_plan import StudyPlan
 
 PUBLISHED_CELL = StudyPlan.cell
@@ -17,7 +18,7 @@ MOVE_ACTIONS = {"left": LEFT, "right": RIGHT, "up": UP, "down": DOWN}
 _STEPS = {name: tuple(MOVES[action].tolist()) for name, action in MOVE_ACTIONS.items()}
 
 
-def maze_examples(mazes: Sequence[Maze], **labels: Callable[[Maze], object]) -> Examples:
+def maze_examples(mazes: Iterable[Maze], **labels: Callable[[Maze], object]) -> Examples:
     """Labels one frame of each maze with concepts of your own.
 
     Args:
@@ -36,13 +37,14 @@ def maze_examples(mazes: Sequence[Maze], **labels: Callable[[Maze], object]) -> 
         >>> study.maze_examples(twins, empty=lambda maze: maze.cheese is None).frames.shape
         (16, 64, 64, 3)
     """
+    mazes = as_mazes("mazes", mazes)
     values = {name: np.array([label(maze) for maze in mazes]) for name, label in labels.items()}
     groups = np.array([np.packbits(maze.walls).tobytes().hex() for maze in mazes])
     return Examples(render(mazes, allow_unreachable=True), values, groups)
 
 
 def cheese_examples(
-    mazes: Sequence[Maze], cell: Cell = PUBLISHED_CELL, elsewhere: bool = False, seed: int = 0
+    mazes: Iterable[Maze], cell: Cell = PUBLISHED_CELL, elsewhere: bool = False, seed: int = 0
 ) -> Examples:
     """Examples for the published probe: each maze with its cheese at `cell`, and again without.
 
@@ -71,7 +73,7 @@ def cheese_examples(
     return maze_examples(twins, **{name: lambda maze: maze.cheese == tuple(cell)})
 
 
-def mouse_examples(mazes: Sequence[Maze], cell: Cell = PUBLISHED_CELL, seed: int = 0) -> Examples:
+def mouse_examples(mazes: Iterable[Maze], cell: Cell = PUBLISHED_CELL, seed: int = 0) -> Examples:
     """Examples of the mouse's place: each maze with its mouse at `cell`, and again elsewhere.
 
     Args:
@@ -96,7 +98,7 @@ def mouse_examples(mazes: Sequence[Maze], cell: Cell = PUBLISHED_CELL, seed: int
     return maze_examples(twins, **{MOUSE_PLACE: lambda maze: maze.mouse == tuple(cell)})
 
 
-def movement_examples(mazes: Sequence[Maze], seed: int = 0) -> Examples:
+def movement_examples(mazes: Iterable[Maze], seed: int = 0) -> Examples:
     """Examples of the mouse's adjacent walls and its best move, at two random cells of each maze.
 
     Args:
@@ -115,6 +117,7 @@ def movement_examples(mazes: Sequence[Maze], seed: int = 0) -> Examples:
         ['wall left', 'wall right', 'wall up', 'wall down', 'next best move']
     """
     random = np.random.default_rng(seed)
+    mazes = as_mazes("mazes", mazes)
     moved = [
         maze.edit(mouse=mouse) for maze in mazes for mouse in _two_cells(maze, maze.cheese, random)
     ]
@@ -141,9 +144,10 @@ def _two_cells(maze: Maze, taken: Cell | None, random: np.random.Generator) -> l
 
 
 def _with_spare_cells(
-    mazes: Sequence[Maze], cell: Cell, seed: int
+    mazes: Iterable[Maze], cell: Cell, seed: int
 ) -> list[tuple[Maze, list[Cell]]]:
     """The mazes in which `cell` is open, each with two other open cells."""
+    mazes = as_mazes("mazes", mazes)
     random, cell = np.random.default_rng(seed), (cell[0], cell[1])
     usable = [maze for maze in mazes if cell in (free := maze.open_cells()) and len(free) > 2]
     if not usable:

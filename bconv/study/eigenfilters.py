@@ -64,11 +64,11 @@ class ProbeFilters:
 
     @property
     def importance(self) -> Tensor:
-        """[J, R]: s_j · λ_ji."""
+        """Each filter's importance s_j · λ_ji, as [J, R]."""
         return self.singular_values[:, None] * self.spectrum.eigenvalues
 
     def ranking(self) -> Tensor:
-        """Every filter's number, by falling |importance|."""
+        """Every filter's number, [J · R], by falling |importance|."""
         return self.importance.abs().flatten().argsort(descending=True, stable=True)
 
     def pair(self) -> Tensor:
@@ -76,12 +76,12 @@ class ProbeFilters:
         return self.spectrum.extremes()[0]
 
     def chosen(self, numbers: Tensor) -> Spectrum:
-        """One filter in each row, with its direction."""
+        """A `Spectrum` with one row for each of the filters' `numbers`, a tensor [k]."""
         directions, places = torch.unravel_index(numbers, self.importance.shape)
         return self.spectrum[directions].take(places[:, None])
 
     def contributions(self, x: Tensor, numbers: Tensor) -> Tensor:
-        """[N, len(numbers)]: the filters' shares of the score, from the layer's input."""
+        """The shares [N, k] of the score that the filters `numbers` have on the layer's input x."""
         directions = numbers // self.importance.shape[1]
         maps = self.chosen(numbers).contributions(x).flatten(2)
         return (maps * self.spatial[directions]).sum(2) * self.singular_values[directions]

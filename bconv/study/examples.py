@@ -66,7 +66,7 @@ class Examples:
         vars(self).update(frames=frames, labels=labels, groups=groups, rows=rows)
 
     def label(self, concept: str | None) -> tuple[str, NDArray]:
-        """A concept's name and its classes, [N]. None stands for the only concept."""
+        """The name of `concept`, and each frame's class, [N]. None stands for the only concept."""
         name = next(iter(self.labels)) if concept is None and len(self.labels) == 1 else concept
         if name is None or name not in self.labels:
             raise ValueError(f"concept must be one of {list(self.labels)}; got {concept!r}")

@@ -1,7 +1,7 @@
 """Tests whether a probe's most positive and most negative eigenfilter detect its concept."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from bconv.study.eigenfilters import probe_filters
 from bconv.study.examples import Examples
 from bconv.study.layers import bilinear_convolutions
 from bconv.study.passes import activations, layer_input
+from bconv.study.pictures import Image, Map, as_pictures
 from bconv.study.probes import Probe
 from bconv.study.scales import scaled_spectrum
 
@@ -22,9 +23,6 @@ from bconv.study.scales import scaled_spectrum
 DETECTOR_AUC = 0.9
 RANDOM_PAIRS = 200
 PATCHES, PATCH_SIDE = 6, 21
-
-Image = list[list[list[int]]]
-Map = list[list[float]]
 
 
 @dataclass(frozen=True)
@@ -64,9 +62,9 @@ class PairPortrait(Record):
     channel: int  # the largest in that direction
     channel_eigenvalues: list[float]
     pair_eigenvalues: list[float]
-    frames: list[Image]  # with the concept, and without
-    activations: list[list[Map]]  # by frame and filter
-    patches: list[list[Image]]  # by filter, the strongest first
+    frames: list[Image] = field(repr=False)  # with the concept, and without
+    activations: list[list[Map]] = field(repr=False)  # by frame and filter
+    patches: list[list[Image]] = field(repr=False)  # by filter, the strongest first
     reconstruction_error: float  # of the probe's score from its parts, relative to their size
 
 
@@ -185,6 +183,7 @@ def portray_pair(
     assert pair.directions is not None
     channel = int((pair.directions[0] * filters.scales).abs().argmax())
     alone = scaled_spectrum(agent, probe.layer).eigenvalues[channel] / filters.scales[channel]
+    pictures = as_pictures(frames)
     return PairPortrait(
         score_pair(agent, probe, examples, score),
         filters.singular_values.tolist(),
@@ -192,9 +191,9 @@ def portray_pair(
         channel,
         alone.tolist(),
         pair.eigenvalues[:, 0].tolist(),
-        frames[shown].tolist(),
+        pictures[shown].tolist(),
         maps[shown].tolist(),
-        [_top_patches(frames, each, examples.groups[test]) for each in maps.unbind(1)],
+        [_top_patches(pictures, each, examples.groups[test]) for each in maps.unbind(1)],
         float(error.max()),
     )
 

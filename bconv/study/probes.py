@@ -52,26 +52,26 @@ class Probe:
     biases: Tensor
 
     def scores(self, outputs: Tensor) -> Tensor:
-        """[N, scores], from the layer's outputs."""
+        """The scores [N, scores] for `outputs`, the layer's, of shape [N, ...]."""
         rows = outputs.reshape(len(outputs), -1)
         rows = rows if rows.is_floating_point() else rows.to(self.weights.dtype)
         weights = self.weights.reshape(len(self.weights), -1).to(rows)
         return torch.addmm(self.biases.to(rows), rows, weights.T)
 
     def predict(self, outputs: Tensor) -> NDArray:
-        """[N]: the likeliest classes, from the layer's outputs."""
+        """The likeliest classes [N] for `outputs`, the layer's, of shape [N, ...]."""
         scores = self.scores(outputs).cpu()
         best = (scores[:, 0] > 0).long() if scores.shape[1] == 1 else scores.argmax(1)
         return np.array(self.classes)[best.numpy()]
 
     def save(self, path: FilePath) -> None:
-        """Writes a safetensors file."""
+        """Writes the probe to `path`, as a safetensors file."""
         notes = {"layer": self.layer, "concept": self.concept, "classes": json.dumps(self.classes)}
         FORMAT.save(path, {"weights": self.weights, "biases": self.biases}, notes)
 
     @staticmethod
     def load(path: FilePath) -> "Probe":
-        """Reads what `save` wrote."""
+        """Reads the probe that `save` wrote to `path`."""
         tensors, notes = FORMAT.load(path)
         try:
             classes, arrays = json.loads(notes["classes"]), (tensors["weights"], tensors["biases"])

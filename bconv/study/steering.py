@@ -5,7 +5,7 @@ else, the skip path included, still sees the real frame.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
@@ -25,7 +25,9 @@ from bconv.study.eigenfilters import ProbeFilters
 from bconv.study.forks import with_goals
 from bconv.study.interventions import intervene, record
 from bconv.study.layers import check_called_once, evaluating, mix_channels
+from bconv.study.maze_sets import as_mazes
 from bconv.study.passes import Tap, layer_input, read
+from bconv.study.pictures import Image
 from bconv.study.prefix_cache import ActivationCache, PrefixCache
 from bconv.study.protocol_record import ProtocolRecord
 from bconv.study.scales import random_rotation
@@ -64,11 +66,12 @@ class Steering(ProtocolRecord):
     # One maze, under the row that did best on the selection mazes: the first in which that edit
     # alone leads to the goal, if there is one.
     shown_row: int
-    frame: list[list[list[int]]]
+    frame: Image = field(repr=False)
     side: int
     goal: Cell
-    cells: list[Cell]
-    fields: dict[str, list[tuple[float, float]]]  # the mean move, down and right, in each cell
+    cells: list[Cell] = field(repr=False)
+    # The mean move, down and right, in each of those cells.
+    fields: dict[str, list[tuple[float, float]]] = field(repr=False)
     protocol: int
     # The cells of the episode that was counted, in the order of first visits. Protocol 1 has none.
     paths: dict[str, list[Cell]] = field(default_factory=dict)
@@ -138,8 +141,8 @@ def _edited(
 def measure_steering(
     agent: nn.Module,
     filters: ProbeFilters,
-    mazes: Sequence[Maze],
-    selection: Sequence[Maze],
+    mazes: Iterable[Maze],
+    selection: Iterable[Maze],
     *,
     greedy: bool = False,
     seed: int = 0,
@@ -169,7 +172,7 @@ def measure_steering(
         >>> [row.filters for row in study.measure_steering(agent, filters, mazes, selection).rows]
         [2, 16]
     """
-    sampler = Policy(None, seed, greedy)
+    sampler, selection = Policy(None, seed, greedy), as_mazes("selection", selection)
     trial, test = (_GoalMazes(agent, filters, each, sampler) for each in (selection, mazes))
     counts = [count for count in FILTER_COUNTS if count <= filters.importance.numel()]
     tried = trial.reach([_Edit(count, gain) for count in counts for gain in GAINS])
@@ -215,7 +218,7 @@ class _GoalMazes:
     """Mazes that each have a goal, and the means to play them under several conditions."""
 
     def __init__(
-        self, agent: nn.Module, filters: ProbeFilters, mazes: Sequence[Maze], sampler: Policy
+        self, agent: nn.Module, filters: ProbeFilters, mazes: Iterable[Maze], sampler: Policy
     ):
         self.agent, self.filters, self.sampler = agent, filters, sampler
         pairs = with_goals(mazes, sampler.seed)

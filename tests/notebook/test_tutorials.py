@@ -29,13 +29,14 @@ assert along / 2 < two < 0.75 * whole and two > 2 * control, effects
 """,
     "maze-circuit": """
 assert 0.4 < attribution.products[block].sum() / total < 0.65
+assert abs(attribution.products["hidden_fc"].sum() / total - 1) < 1e-3
 assert abs(crossing.trace() / attribution.products[block].sum() - 1) < 1e-3
 assert shares[first] > 0.8 * attribution.products[block].sum() / total
 assert (misses <= 1).float().mean() > 0.9
 whole, alone, rest = restored.values()
 assert alone > 0.5 and abs(alone - whole) < 0.1 and abs(rest) < 0.1, restored
 intact, removed, turned, bumped = reached.values()
-assert removed[0] > 0.7 and max(removed[1], turned[1]) < 0.1 and 0.4 < bumped[1] < 0.7, reached
+assert min(intact[0], removed[0]) > 0.7 and max(removed[1], turned[1]) < 0.1 and 0.4 < bumped[1] < 0.7, reached
 """,
 }
 PICTURES = {"digits": 4, "own-model": 2, "maze-circuit": 5}

@@ -71,7 +71,13 @@ def test_a_second_click_takes_the_cheese_or_a_wall_away(widget):
 
 @pytest.mark.parametrize(
     ("tool", "cell", "reason"),
-    [("cheese", (0, 0), "inside a wall"), ("mouse", (8, 6), "both at"), ("wall", (6, 6), "wall")],
+    [
+        ("cheese", (0, 0), "inside a wall"),
+        ("mouse", (8, 6), "both at"),
+        ("wall", (6, 6), "the mouse is at (6, 6); move it before you build a wall"),
+        ("wall", (99, 0), "outside the world"),
+        ("door", (7, 7), "must be cheese, mouse or wall"),
+    ],
 )
 def test_an_impossible_click_changes_nothing_and_says_why(widget, tool, cell, reason):
     before = widget._scene
@@ -84,7 +90,7 @@ def test_an_impossible_click_changes_nothing_and_says_why(widget, tool, cell, re
 def test_choosing_a_filter_redraws_its_map(widget):
     before = widget._scene
     widget.filter = 3
-    assert widget._labels[3].startswith("direction 1, filter 1")
+    assert widget._labels[3].startswith("channel 1, filter 1")
     assert widget._scene["map"] != before["map"]
     assert widget._scene["limit"] == f"{widget.activations[3].abs().max():.3g}"
     with pytest.raises(ValueError, match="filter must be 0 to 3; got 4"):
@@ -110,3 +116,14 @@ def test_bad_arguments_are_named(agent):
         MazeWidget(agent, MAZE, "block")
     with pytest.raises(ValueError, match=r"hidden_fc gives \[256\]"):
         MazeWidget(agent, MAZE, "hidden_fc")
+    with pytest.raises(TypeError, match="layer must be a name"):
+        MazeWidget(agent, MAZE, agent.hidden_fc)
+    with pytest.raises(ValueError, match=f"filters must read the input of {BLOCK}"):
+        MazeWidget(agent, MAZE, BLOCK, bconv.decompose(bconv.BConv2D(5, 4, 3)))
+
+
+def test_an_agent_that_changes_its_input_leaves_the_shown_frame_alone():
+    agent = bconv.Bimpala(3, 4, 8)
+    frame = MazeWidget(agent, MAZE, BLOCK)._scene["frame"]
+    agent.register_forward_pre_hook(lambda _, given: given[0].bitwise_not_())
+    assert MazeWidget(agent, MAZE, BLOCK)._scene["frame"] == frame

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bconv import attribute, decompose
-from bconv.agents import ReluImpala
+from bconv import Part, attribute, decompose, patch
+from bconv.agents import Bimpala, ReluImpala
 from bconv.envs.games import Levels
 from bconv.envs.maze_text import parse_maze
 from bconv.report import study_verdicts
@@ -99,10 +99,36 @@ def test_an_equivalent_agent_has_the_same_circuit(agent):
     torch.testing.assert_close(torch.tensor(first), torch.tensor(second), atol=1e-6, rtol=1e-5)
 
 
+def test_a_saved_circuit_gives_the_filters_that_were_patched(agent, tmp_path):
+    find_circuit(agent.eval(), iter(MAZES[:3]), iter(MAZES[5:8])).save(tmp_path / "circuit.json")
+    found, forks = Circuit.load(tmp_path / "circuit.json"), Forks.of(MAZES[:3])
+    spectra = found.spectra(agent)
+    assert sum(int(each.eigenvalues.count_nonzero()) for each in spectra.values()) == 12
+    patched = patch(agent, forks.frames, *(Part(n, filters=each) for n, each in spectra.items()))
+    with torch.no_grad():
+        outputs = agent(forks.frames), patched(forks.decoy_frames), agent(forks.decoy_frames)
+    real, restored, decoy = (float(forks.difference(each).sum()) for each in outputs)
+    share = (restored - decoy) / (real - decoy)
+    assert share == pytest.approx(found.whole.logits.filters.value, rel=1e-3)
+
+    for other in Bimpala(3, 4, 8, bias=True), Bimpala(3, 6, 8):
+        with pytest.raises(ValueError, match="agent must be the one that the circuit was found in"):
+            found.spectra(other)
+    stored = json.loads(found.to_json())
+    del stored["directions"]  # as release 0.4.0 wrote it
+    (tmp_path / "old.json").write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match="call find_circuit again"):
+        Circuit.load(tmp_path / "old.json").spectra(agent)
+
+
 def test_what_has_no_circuit_is_refused(agent):
     with pytest.raises(ValueError, match="needs a BConv2D"):
         find_circuit(ReluImpala(3, 2, 2), MAZES, MAZES)
     with pytest.raises(ValueError, match="none of the 1 mazes has a fork"):
         find_circuit(agent, [parse_maze("M.C")], MAZES)
+    with pytest.raises(ValueError, match="has no cheese"):
+        find_circuit(agent, [MAZES[0].edit(cheese=None)], MAZES)
+    with pytest.raises(TypeError, match="selection must be a list of mazes; got Maze"):
+        find_circuit(agent, MAZES[1:], MAZES[0])
     with pytest.raises(ValueError, match="2 of the mazes are also in selection"):
         find_circuit(agent, MAZES[:6], MAZES[4:])
