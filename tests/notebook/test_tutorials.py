@@ -36,7 +36,8 @@ assert (misses <= 1).float().mean() > 0.9
 whole, alone, rest = restored.values()
 assert alone > 0.5 and abs(alone - whole) < 0.1 and abs(rest) < 0.1, restored
 intact, removed, turned, bumped = reached.values()
-assert min(intact[0], removed[0]) > 0.7 and max(removed[1], turned[1]) < 0.1 and 0.4 < bumped[1] < 0.7, reached
+assert min(intact[0], removed[0]) > 0.7, reached
+assert max(removed[1], turned[1]) < 0.1 and 0.4 < bumped[1] < 0.7, reached
 """,
 }
 PICTURES = {"digits": 4, "own-model": 2, "maze-circuit": 5}
