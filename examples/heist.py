@@ -1,6 +1,6 @@
 """Trains Bimpala with biases, and the ReLU baseline, on Heist; then scores both on unseen levels.
 
-python examples/heist.py FOLDER [STEPS]
+    python examples/heist.py FOLDER [STEPS]
 
 The default of a few thousand steps only shows the workflow. Heist takes millions.
 """

@@ -1,4 +1,4 @@
-"""Inputs that excite filters most, by projected gradient ascent.
+"""Finds the inputs that excite filters most, by projected gradient ascent.
 
 Left free, the ascent finds bright noise that no image holds. So it moves in the data's terms: an
 input is the mean image plus Σ^½ z, for the covariance Σ of the data's colours at each spatial
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bconv.circuits.receptive_field import Field
+from bconv.circuits.receptive_field import ReceptiveField
 
 # The length of z: a linear filter ends this many standard deviations from its mean.
 RADIUS = 10
@@ -24,7 +24,7 @@ LEAK = 0.1
 
 
 class ImageStatistics:
-    """Of float images [N, C, H, W], a batch at a time."""
+    """The mean, range and covariance of float images [N, C, H, W], gathered a batch at a time."""
 
     def __init__(self, first: Tensor) -> None:
         # About the first image's colour, so that a large offset cancels nothing later.
@@ -36,8 +36,10 @@ class ImageStatistics:
         lowest = images.amin((0, 2, 3)).minimum(self.limits[0])
         self.limits = torch.stack([lowest, images.amax((0, 2, 3)).maximum(self.limits[1])])
         centred = images - self._origin
-        waves = torch.fft.rfft2(centred, norm="ortho")
-        self._products = self._products + torch.einsum("nchw,ndhw->hwcd", waves, waves.conj())
+        coefficients = torch.fft.rfft2(centred, norm="ortho")
+        self._products = self._products + torch.einsum(
+            "nchw,ndhw->hwcd", coefficients, coefficients.conj()
+        )
         self._sum, self.count = self._sum + centred.sum(0), self.count + len(images)
 
     def mean(self) -> Tensor:
@@ -56,7 +58,7 @@ class ImageStatistics:
 @torch.inference_mode(False)
 def optimise(
     respond: Callable[[Tensor], Tensor],
-    field: Field,
+    field: ReceptiveField,
     statistics: ImageStatistics,
     examples: Tensor,
     steps: int,
@@ -77,8 +79,8 @@ def optimise(
 
     def coloured(z: Tensor) -> Tensor:
         """Σ^½ z, which is its own transpose."""
-        waves = torch.einsum("hwcd,ndhw->nchw", root, torch.fft.rfft2(z))
-        return torch.fft.irfft2(waves, mean.shape[2:])
+        coefficients = torch.einsum("hwcd,ndhw->nchw", root, torch.fft.rfft2(z))
+        return torch.fft.irfft2(coefficients, mean.shape[2:])
 
     crops, activations = [], []
     for part in torch.arange(2 * count, device=mean.device).split(batch):

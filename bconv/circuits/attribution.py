@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bconv.circuits.backward import describe, paired, walk_back
 from bconv.circuits.checks import check_batch, check_model, unknown_name
-from bconv.circuits.filters import FEWER_FILTERS, Filters
+from bconv.circuits.filters import FEWER_FILTERS, ProductFilters
 from bconv.circuits.ownership import Ownership
 from bconv.circuits.tape import Tape, check_memory
 from bconv.circuits.values import Buffer, Multipliers, Value, difference
@@ -92,13 +92,8 @@ class Attribution(Displayed):
     Example:
         >>> model = nn.Sequential(bconv.FCBilinear(4, 8), bconv.FCBilinear(8, 3)).eval()
         >>> found = bconv.attribute(model, torch.randn(5, 4), 0.0, lambda y: y[:, 0])
-        >>> first, second = bconv.decompose(model[0]), bconv.decompose(model[1])
-        >>> found.filters("0", first).shape
-        torch.Size([5, 8, 2])
-        >>> found.edges("0", first, "1", second[0].top(1)).shape
-        torch.Size([5, 8, 2, 1, 1])
-        >>> found.input_through("1", second.top(1)).shape
-        torch.Size([5, 4])
+        >>> list(found.products), found.products["0"].shape
+        (['0', '1'], torch.Size([5, 8]))
     """
 
     def __init__(self, model: nn.Module, now: Tape, before: Tape, end: Value, start: Value) -> None:
@@ -108,7 +103,7 @@ class Attribution(Displayed):
         named = [now.input, *(product.total for product in now.products.values())]
         named += [leaf for leaf in tree_flatten(now.layers)[0] if isinstance(leaf, Value)]
         self._multipliers = self._seeded(end, torch.ones_like(self.total))
-        self._carry(self._pairs, self._multipliers, {value.buffer for value in named})
+        self._propagate(self._pairs, self._multipliers, {value.buffer for value in named})
         self.input = self._share(now.input, before.input)
         self.unexplained = self.total - self.input.reshape(len(self.total), -1).sum(1)
 
@@ -122,24 +117,40 @@ class Attribution(Displayed):
 
     @property
     def layers(self) -> Mapping[str, Any]:
-        return _Lazy("layer", self._now.layers, self._layer_shares)
+        return _LazyMapping("layer", self._now.layers, self._layer_shares)
 
     @property
     def products(self) -> Mapping[str, Tensor]:
-        return _Lazy("product", self._now.products, self._product_shares)
+        return _LazyMapping("product", self._now.products, self._product_shares)
 
     @property
     def multipliers(self) -> Mapping[str, Tensor]:
         products = self._now.products
-        return _Lazy("product", products, lambda n: self._multiplier(products[n].total).clone())
+        return _LazyMapping(
+            "product", products, lambda n: self._multiplier(products[n].total).clone()
+        )
 
     @torch.no_grad()
     def filters(self, name: str, spectrum: Spectrum, by_place: bool = False) -> Tensor:
-        """[N, m, r]: each eigenfilter's share, λ·(a² − a′²) times its direction's multiplier.
+        """Each eigenfilter's share: λ·(a² − a′²) times its direction's multiplier.
 
-        `spectrum` is `decompose` of the product `name`, or a part of that. A whole spectrum's
-        shares add up to the product's, if its directions span the multipliers, as the channels
-        always do. `by_place` gives [N, m, r, H, W].
+        A whole spectrum's shares add up to the product's, if its directions span the multipliers,
+        as the channels always do.
+
+        Args:
+            name: a key of `products`.
+            spectrum: `decompose` of that product's layer, or a part of that.
+            by_place: give each place's share, not their sum.
+
+        Returns:
+            [N, m, r], or with `by_place` a convolution's [N, m, r, H, W].
+
+        Example:
+            >>> model = nn.Sequential(bconv.FCBilinear(4, 8), bconv.FCBilinear(8, 3)).eval()
+            >>> found = bconv.attribute(model, torch.randn(5, 4), 0.0, lambda y: y[:, 0])
+            >>> shares = found.filters("0", bconv.decompose(model[0]))
+            >>> torch.allclose(shares.sum(2), found.products["0"], atol=1e-5)
+            True
         """
         filters = self._filters(name, spectrum)
         shape = filters.term_shape[:3] + (filters.places if by_place else ())
@@ -153,11 +164,26 @@ class Attribution(Displayed):
 
     @torch.no_grad()
     def edges(self, name: str, spectrum: Spectrum, later: str, later_spectrum: Spectrum) -> Tensor:
-        """[N, m, r, m′, r′]: the share that goes through one filter of `name`, then one of `later`.
+        """The share that goes through one filter of a product, and then one of a later product.
 
-        `spectrum` and `later_spectrum` hold those two products' filters. It counts every path
-        between the two. Each of the later filters costs a backward pass over the layers in between,
-        so choose a few.
+        It counts every path between the two.
+
+        Args:
+            name: a key of `products`.
+            spectrum: that product's filters, [m, r].
+            later: the key of a product that is computed after it.
+            later_spectrum: its filters, [m′, r′]. Each costs a backward pass over the layers in
+                between, so choose a few.
+
+        Returns:
+            [N, m, r, m′, r′].
+
+        Example:
+            >>> model = nn.Sequential(bconv.FCBilinear(4, 8), bconv.FCBilinear(8, 3)).eval()
+            >>> found = bconv.attribute(model, torch.randn(5, 4), 0.0, lambda y: y[:, 0])
+            >>> first, second = bconv.decompose(model[0]), bconv.decompose(model[1])
+            >>> found.edges("0", first, "1", second[0].top(1)).shape
+            torch.Size([5, 8, 2, 1, 1])
         """
         first, second = self._filters(name, spectrum), self._filters(later, later_spectrum)
         if second.product.position <= first.product.position:
@@ -176,9 +202,21 @@ class Attribution(Displayed):
 
     @torch.no_grad()
     def input_through(self, name: str, spectrum: Spectrum, where: Tensor | None = None) -> Tensor:
-        """Shaped as x: the part of `input` that goes through these eigenfilters of a product.
+        """The part of `input` that goes through some eigenfilters. It takes one backward pass.
 
-        `where` is a mask [m, r] that chooses among them. It takes one backward pass.
+        Args:
+            name: a key of `products`.
+            spectrum: that product's filters, [m, r].
+            where: a mask [m, r] that chooses among them. None is all.
+
+        Returns:
+            A tensor of x's shape.
+
+        Example:
+            >>> model = nn.Sequential(bconv.FCBilinear(4, 8), bconv.FCBilinear(8, 3)).eval()
+            >>> found = bconv.attribute(model, torch.randn(5, 4), 0.0, lambda y: y[:, 0])
+            >>> found.input_through("1", bconv.decompose(model[1]).top(1)).shape
+            torch.Size([5, 4])
         """
         filters, x = self._filters(name, spectrum), self._now.input
         check_fits("the filters' terms", filters.term_shape, self.total, FEWER_FILTERS)
@@ -194,7 +232,7 @@ class Attribution(Displayed):
     @functools.cached_property
     @torch.no_grad()
     def unexplained_by(self) -> dict[str, float]:
-        """The operations that lose shares, as "sort in head", with the batch's total loss.
+        """Maps each operation that loses shares, such as "sort in head", to the batch's total loss.
 
         It takes another backward pass.
         """
@@ -226,7 +264,7 @@ class Attribution(Displayed):
         return multipliers
 
     @staticmethod
-    def _carry(pairs: Any, multipliers: Multipliers, wanted: set[Buffer]) -> None:
+    def _propagate(pairs: Any, multipliers: Multipliers, wanted: set[Buffer]) -> None:
         for _ in walk_back(pairs, multipliers, wanted):
             pass
 
@@ -245,10 +283,10 @@ class Attribution(Displayed):
         shares = [self._share(*pair) if isinstance(pair[0], Value) else None for pair in pairs]
         return tree_unflatten(shares, structure)
 
-    def _filters(self, name: str, spectrum: Spectrum) -> Filters:
+    def _filters(self, name: str, spectrum: Spectrum) -> ProductFilters:
         if name not in self._now.products:
             raise KeyError(unknown_name("product", name, self._now.products))
-        filters = Filters(name, self._now.products[name], spectrum)
+        filters = ProductFilters(name, self._now.products[name], spectrum)
         self._ownership.check(name, filters)
         return filters
 
@@ -256,15 +294,21 @@ class Attribution(Displayed):
         now, before = self._now.products[name], self._before.products[name]
         return (now.tensor - before.tensor).mul_(self._multiplier(now.total))
 
-    def _inputs(self, name: str, filters: Filters) -> tuple[Tensor, Tensor]:
+    def _inputs(self, name: str, filters: ProductFilters) -> tuple[Tensor, Tensor]:
         return filters.input(filters.product), filters.input(self._before.products[name])
 
-    def _terms(self, name: str, filters: Filters, rows: slice) -> Tensor:
+    def _terms(self, name: str, filters: ProductFilters, rows: slice) -> Tensor:
         x, baseline = self._inputs(name, filters)
         return filters.terms(x[rows]) - filters.terms(baseline[rows])
 
     def _through(
-        self, name: str, filters: Filters, part: Spectrum, weights: Tensor, target: Value, stop: int
+        self,
+        name: str,
+        filters: ProductFilters,
+        part: Spectrum,
+        weights: Tensor,
+        target: Value,
+        stop: int,
     ) -> Tensor:
         """The multipliers that a part of the filters, with `weights` as theirs, gives `target`."""
         with torch.inference_mode(False), torch.enable_grad():
@@ -273,11 +317,13 @@ class Attribution(Displayed):
             terms = filters.terms(middle, part)
             (seed,) = torch.autograd.grad(terms, middle, weights.expand_as(terms))
         multipliers = self._seeded(filters.source, seed)
-        self._carry(self._pairs[stop : filters.product.position], multipliers, {target.buffer})
+        self._propagate(self._pairs[stop : filters.product.position], multipliers, {target.buffer})
         return self._multiplier(target, multipliers)
 
 
-class _Lazy(Mapping[str, Any]):
+class _LazyMapping(Mapping[str, Any]):
+    """A mapping that computes a value each time that it is read."""
+
     def __init__(self, kind: str, names: Mapping[str, Any], compute: Callable[[str], Any]) -> None:
         self.kind, self.names, self.compute = kind, names, compute
 

@@ -1,11 +1,11 @@
-"""The backward pass over two runs of one model."""
+"""Carries multipliers back through two recorded runs of one model."""
 
 from collections.abc import Collection, Iterator
 from itertools import zip_longest
 
 from torch import Tensor
 
-from bconv.circuits.rules import Found, Given, pull_back
+from bconv.circuits.rules import InputMultipliers, OutputMultipliers, pull_back
 from bconv.circuits.steps import Step
 from bconv.circuits.tape import Tape
 from bconv.circuits.values import Buffer, Multipliers, Value
@@ -33,17 +33,17 @@ def describe(step: Step | None) -> str:
 
 def walk_back(
     pairs: list[Pair], multipliers: Multipliers, wanted: Collection[Buffer]
-) -> Iterator[tuple[Pair, Given, Found]]:
+) -> Iterator[tuple[Pair, OutputMultipliers, InputMultipliers]]:
     """Carries the multipliers back, and yields those on both sides of each step that they reach.
 
     Only the `wanted` buffers keep theirs.
     """
     for now, before in reversed(pairs):
         given = [multipliers.get(output) for output in now.outputs]
-        for value, older in now.handed:
+        for value, older in now.inherited:
             if older.varies and (rest := _rest(now, value, multipliers)) is not None:
                 multipliers.add_flat(older, rest)
-        for value in [*now.outputs, *(value for value, _ in now.handed)]:
+        for value in [*now.outputs, *(value for value, _ in now.inherited)]:
             if value.buffer not in wanted:
                 multipliers.flat.pop(value.buffer, None)
         if any(each is not None for each in given):

@@ -1,4 +1,4 @@
-"""What attribution and patching refuse."""
+"""Refuses the models and inputs that attribution and patching cannot take."""
 
 from typing import Any
 

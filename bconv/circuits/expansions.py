@@ -1,4 +1,4 @@
-"""Operations written out in smaller ones, each of which has an exact rule.
+"""Writes operations out in smaller ones, each of which has an exact rule.
 
 Each function takes an operator's arguments and returns its results, or None to leave it whole.
 """

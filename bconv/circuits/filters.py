@@ -1,4 +1,4 @@
-"""A product's eigenfilters, as parts of it that can have a share or be patched.
+"""Splits a product into its eigenfilters' terms, which can have a share or be patched.
 
 Along directions D, the product q is D·q = Σ λ·a². A change of those sums moves q by D⁺ times it, as
 in `remove_filters`. So the terms of direction j have the multipliers (D⁺)ᵀ·g, where q has g.
@@ -20,8 +20,8 @@ CHUNK = 1 << 22
 FEWER_FILTERS = "Pass fewer filters, as in spectrum.top(8), or fewer samples"
 
 
-class Filters:
-    """A spectrum at one product. Its terms are [N, m, r, P], for P places."""
+class ProductFilters:
+    """A spectrum applied to one product of a run. Its terms are [N, m, r, P], for P places."""
 
     def __init__(self, name: str, product: Product, spectrum: Any) -> None:
         if not isinstance(spectrum, Spectrum):
@@ -94,7 +94,7 @@ class Filters:
         return values.reshape(len(values), -1, math.prod(self.places))
 
     def _arranged(self, source: Value) -> Tensor:
-        """A linear layer has seen its rows as one matrix."""
+        """The source in the product's leading shape. A linear layer saw its rows as one matrix."""
         return source.tensor if self.is_conv else source.tensor.reshape(*self.shape[:-1], -1)
 
     def _checked_places(self, name: str) -> tuple[int, ...]:

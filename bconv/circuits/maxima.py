@@ -1,4 +1,4 @@
-"""The rule for max-pools and other maxima.
+"""Carries multipliers back through max-pools and other maxima.
 
 With winners i on x and j on x′, and d = x − x′, the maxima's difference lies between d[j] and d[i].
 So it is a convex mix of those two, and the multiplier is split between them in that proportion.

@@ -1,4 +1,4 @@
-"""Which layer a value last came from.
+"""Tracks which layer each value last came from.
 
 That names a product as `find_bilinear` does, and finds the input that its eigenfilters read.
 """
@@ -20,6 +20,8 @@ MOST_SOURCES = 4
 
 @dataclass(frozen=True)
 class Origin:
+    """The last layer on a value's way, and what that layer read."""
+
     layer: str
     sources: tuple[Value, ...]  # the layer's input, then what that was computed from
     piece: Any  # equal for u and sigmoid(u), whose product is only an activation
@@ -27,6 +29,8 @@ class Origin:
 
 
 class Origins:
+    """The origins of all values of one run, from which it recognises and names products."""
+
     def __init__(self, model: nn.Module) -> None:
         self._origins: dict[Buffer, Origin] = {}
         self._squares: set[Buffer] = set()
@@ -93,7 +97,7 @@ class Origins:
                 name, sources = other.layer, (other.sources, other.sources)
         return name, Product(step.outputs[0], None, sources, position)
 
-    def norms_square(self, step: Step, varying: list[Value]) -> Buffer | None:
+    def square_within_norm(self, step: Step, varying: list[Value]) -> Buffer | None:
         """The square of u, if the step scales u by a function of its sum, as RMSNorm does."""
         if step.name not in ("mul", "div") or len(varying) != 2:
             return None

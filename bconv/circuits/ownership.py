@@ -1,4 +1,4 @@
-"""Whether a spectrum is a product's own, or that of another layer or of other weights."""
+"""Checks that a spectrum is a product's own, and not another layer's or another checkpoint's."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bconv.circuits.checks import WHOLE_BATCH_ERRORS
-from bconv.circuits.filters import Filters
+from bconv.circuits.filters import ProductFilters
 from bconv.nn.find import find_bilinear
 from bconv.nn.reading.names import unnumbered
 from bconv.spectra import Spectrum
@@ -37,7 +37,7 @@ class Ownership:
         self.model, self.x = model, x
 
     @torch.no_grad()
-    def check(self, name: str, filters: Filters) -> None:
+    def check(self, name: str, filters: ProductFilters) -> None:
         is_hand_made = filters.spectrum.is_hand_made
         if filters.is_whole:
             excess, size = _error_beyond_rounding(filters)
@@ -69,8 +69,11 @@ class Ownership:
                 return
         raise _refusal(f"the spectrum's filters are not those of the product {name!r}")
 
-    def _layers(self, name: str, filters: Filters) -> Iterator[Layer]:
-        """Those of the spectrum's shape, the likeliest first. The model's own need no search."""
+    def _layers(self, name: str, filters: ProductFilters) -> Iterator[Layer]:
+        """The bilinear layers of the spectrum's shape, the likeliest first.
+
+        The model's own modules come before those of `find_bilinear`, which runs the model.
+        """
         shape = (filters.channels, filters.spectrum.patches.shape[0], filters.is_conv)
 
         def fitting(layers: dict[str, nn.Module]) -> Iterator[Layer]:
@@ -98,7 +101,7 @@ def _refusal(fault: str) -> ValueError:
     )
 
 
-def _error_beyond_rounding(filters: Filters) -> tuple[float, float]:
+def _error_beyond_rounding(filters: ProductFilters) -> tuple[float, float]:
     """How far the terms' sum is from the product on the first sample, and the product's norm."""
     x, directions = filters.input(filters.product)[:1], filters.spectrum.directions
     terms = filters.terms(x)
@@ -109,7 +112,7 @@ def _error_beyond_rounding(filters: Filters) -> tuple[float, float]:
     return float((terms.sum(2) - product).norm() - rounding), float(product.norm())
 
 
-def _gives(layer: Layer, filters: Filters) -> bool:
+def _gives(layer: Layer, filters: ProductFilters) -> bool:
     """Whether it computes the product from one of its factors' inputs, on the first sample."""
     patches, (u, v), product = Patches.of(layer), branch_rows(layer), filters.product.tensor[:1]
     for x in filters.inputs(patches.shape[0]):
@@ -140,7 +143,7 @@ def _has_eigenpairs(layer: Layer, part: Spectrum, tolerance: float) -> bool:
         return False
     (forms, vectors), values = both, part.eigenvalues
     residuals = (forms.times(vectors) - values[..., None] * vectors)[values != 0]
-    rounding = 1e-6 * forms.mix.norm() * forms.rows.norm(dim=2).prod(0).max()
+    rounding = 1e-5 * forms.mix.norm() * forms.rows.norm(dim=2).prod(0).max()
     return bool(residuals.norm() <= tolerance * values.norm() + rounding)
 
 

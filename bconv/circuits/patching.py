@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bconv.circuits.checks import check_batch, check_model, unknown_name
-from bconv.circuits.filters import FEWER_FILTERS, Filters
+from bconv.circuits.filters import FEWER_FILTERS, ProductFilters
 from bconv.circuits.ownership import Ownership
 from bconv.circuits.steps import Product
 from bconv.circuits.tape import Tape, check_memory
@@ -60,6 +60,7 @@ class Part:
 
     @property
     def kind(self) -> str:
+        """What `name` names: a "layer" or a "product"."""
         return "product" if self.product or self.filters is not None else "layer"
 
 
@@ -100,6 +101,8 @@ def patch(model: nn.Module, source: Tensor, *parts: Part | str, mean: bool = Fal
 
 
 class _Patched(nn.Module):
+    """The module that `patch` returns."""
+
     def __init__(
         self, model: nn.Module, parts: list[Part], values: list[Any], shape: tuple[int, ...]
     ) -> None:
@@ -118,10 +121,10 @@ class _Patched(nn.Module):
         def write(index: int, part: Part, site: Any) -> Any:
             return _write(part, site, self.values[index])
 
-        return _Visit(self.parts, write).visit(self.model, x)
+        return _PartVisitor(self.parts, write).visit(self.model, x)
 
 
-class _Visit(Tape):
+class _PartVisitor(Tape):
     """Calls `action(index, part, site)` at each part. A site is an output or a `Product`."""
 
     def __init__(self, parts: Sequence[Part], action: Callable[[int, Part, Any], Any]) -> None:
@@ -163,11 +166,13 @@ def _read(model: nn.Module, source: Tensor, parts: list[Part]) -> list[list[Tens
             _mask(part, tensor, any_count=True)
         return site
 
-    visit, ownership = _Visit(parts, read), Ownership(model, source)
+    visit, ownership = _PartVisitor(parts, read), Ownership(model, source)
     visit.visit(model, source)
     for part in parts:
         if part.filters is not None:
-            ownership.check(part.name, Filters(part.name, visit.products[part.name], part.filters))
+            ownership.check(
+                part.name, ProductFilters(part.name, visit.products[part.name], part.filters)
+            )
     return values
 
 
@@ -198,8 +203,8 @@ def _tensors(part: Part, site: Any) -> list[Tensor]:
     return [site.tensor if part.filters is None else _terms(part, site)[1]]
 
 
-def _terms(part: Part, product: Product) -> tuple[Filters, Tensor]:
-    filters = Filters(part.name, product, part.filters)
+def _terms(part: Part, product: Product) -> tuple[ProductFilters, Tensor]:
+    filters = ProductFilters(part.name, product, part.filters)
     shape, x = filters.term_shape[:3] + filters.places, filters.input(product)
     check_fits("the filters' terms", shape, x, FEWER_FILTERS)
     return filters, filters.terms(x).view(shape)

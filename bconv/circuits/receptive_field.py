@@ -1,4 +1,4 @@
-"""The pixels that each place of a layer can see, measured on the model itself.
+"""Measures, on the model itself, which pixels each place of a layer can see.
 
 A row of NaN in the image reaches every value that reads it. A gradient would miss the pixels that
 lose a max-pool or lie behind a closed ReLU.
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 
-class Field(NamedTuple):
+class ReceptiveField(NamedTuple):
+    """The window of the image that each place of a layer sees."""
+
     size: tuple[int, int]
     corners: Tensor  # [places, 2]: each window's first row and column, which may be negative
     central: Tensor  # the place whose window is nearest the image's middle
@@ -35,14 +37,14 @@ def measure_field(
     places: torch.Size,
     size: int | None,
     batch: int,
-) -> Field:
+) -> ReceptiveField:
     """`spread` maps `image` [1, C, H, W] and N masks of NaN to their reach, [N, F, *places]."""
     sides, corners, distances = [], [], []
     for axis, length in enumerate(image.shape[2:]):
         lines, hits = torch.arange(length, device=image.device), []
         for part in lines.split(batch):
-            is_spoilt = (part[:, None, None] == lines).unsqueeze(3 - axis)
-            hits.append(spread(image, is_spoilt).any(1).reshape(len(part), -1))
+            nan_mask = (part[:, None, None] == lines).unsqueeze(3 - axis)
+            hits.append(spread(image, nan_mask).any(1).reshape(len(part), -1))
         table = torch.cat(hits)
         if size is not None and len(places) != 2 and table.all(0).any():
             raise ValueError(
@@ -55,7 +57,7 @@ def measure_field(
         sides.append(side)
         corners.append(starts)
     central = _most_central(distances[0] + distances[1], places)
-    return Field((sides[0], sides[1]), torch.stack(corners, 1), central)
+    return ReceptiveField((sides[0], sides[1]), torch.stack(corners, 1), central)
 
 
 def _most_central(distances: Tensor, places: torch.Size) -> Tensor:

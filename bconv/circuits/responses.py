@@ -1,4 +1,4 @@
-"""What some filters, deep in a model, make of its input."""
+"""Runs a model as far as one module, and reads some filters' or channels' activations there."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -43,14 +43,14 @@ class Responses:
         values = self._reach(x, is_input=False).movedim(self.channel_axis, 1)
         return values if self.filters is None else values[:, self._channels(values.shape[1])]
 
-    def spread(self, respond: Respond, x: Tensor, is_spoilt: Tensor) -> Tensor:
+    def spread(self, respond: Respond, x: Tensor, nan_mask: Tensor) -> Tensor:
         """Which responses a NaN reaches from these values of x. All, if the model refuses NaN."""
-        spoilt = x.where(~is_spoilt, torch.nan)
+        with_nan = x.where(~nan_mask, torch.nan)
         try:
             with left_as_found(self.model):  # or its running statistics would keep the NaN
-                return respond(spoilt).isnan()
+                return respond(with_nan).isnan()
         except (AssertionError, RuntimeError, ValueError):
-            return torch.ones_like(respond(x.expand_as(spoilt)), dtype=torch.bool)
+            return torch.ones_like(respond(x.expand_as(with_nan)), dtype=torch.bool)
 
     def find_channel_axis(self, x: Tensor, corner: Tensor) -> None:
         """NaN in a corner of the input reaches all channels, but only some places."""

@@ -1,4 +1,4 @@
-"""From the multipliers of an operation's outputs to those of its inputs.
+"""Gives each operation a rule, from the multipliers of its outputs to those of its inputs.
 
 A rule is exact if Σ multiplier · difference is the same on both sides. Each takes the operation's
 step in the run on x, its step in the run on the baseline, and a multiplier or None for each output.
@@ -18,8 +18,8 @@ from bconv.circuits.values import difference
 from bconv.ops.autograd import gradients
 from bconv.ops.reference.conv import ConvCall
 
-Given = list[Any]
-Found = dict[int, Tensor]
+OutputMultipliers = list[Any]  # a tensor or None for each output
+InputMultipliers = dict[int, Tensor]  # by the input's index in `Step.leaves`
 
 # Pointwise operations that torch does not tag as such.
 UNTAGGED = frozenset(
@@ -29,7 +29,7 @@ UNTAGGED = frozenset(
 ROUNDINGS = 4
 
 
-def pull_back(now: Step, before: Step, given: Given) -> Found:
+def pull_back(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
     rule = RULES.get(now.name) or (_secant if _is_pointwise(now.name) else _midpoint)
     return rule(now, before, given)
 
@@ -41,7 +41,7 @@ def _is_pointwise(name: str) -> bool:
     return name in UNTAGGED or any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
-def _midpoint(now: Step, before: Step, given: Given) -> Found:
+def _midpoint(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
     """The Jacobian halfway between the inputs: exact if the operation is at most quadratic."""
     middles = {}
     for i, value in now.inputs.items():
@@ -53,7 +53,9 @@ def _midpoint(now: Step, before: Step, given: Given) -> Found:
     return _derivatives(now, middles, given)
 
 
-def _derivatives(step: Step, point: dict[int, Tensor], given: Given) -> Found:
+def _derivatives(
+    step: Step, point: dict[int, Tensor], given: OutputMultipliers
+) -> InputMultipliers:
     """The vector-Jacobian product at a point. It is empty if torch has none."""
     leaves = {i: t.detach().requires_grad_() for i, t in point.items() if t.is_floating_point()}
     try:
@@ -71,7 +73,7 @@ def _derivatives(step: Step, point: dict[int, Tensor], given: Given) -> Found:
     return {i: each for i, each in zip(leaves, found, strict=True) if each is not None}
 
 
-def _secant(now: Step, before: Step, given: Given) -> Found:
+def _secant(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
     """Slopes between the two ends. Several inputs move one at a time, in both orders."""
     if (multiplier := given[0]) is None:
         return {}
@@ -91,7 +93,12 @@ def _secant(now: Step, before: Step, given: Given) -> Found:
 
 
 def _slope(
-    step: Step, point: Found, i: int, first: Tensor, ys: tuple[Tensor, Tensor], dtype: torch.dtype
+    step: Step,
+    point: dict[int, Tensor],
+    i: int,
+    first: Tensor,
+    ys: tuple[Tensor, Tensor],
+    dtype: torch.dtype,
 ) -> Tensor:
     run, rise = difference(point[i], first, dtype), difference(ys[1], ys[0], dtype)
     secant = (rise / run).nan_to_num_(0, 0, 0)
@@ -107,7 +114,7 @@ def _slope(
     return derivative.where(miss <= size.mul_(ROUNDINGS * torch.finfo(rise.dtype).eps), secant)
 
 
-def _sum(sign: int, now: Step, before: Step, given: Given) -> Found:
+def _sum(sign: int, now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
     alpha = sign * now.arguments()[1].get("alpha", 1)
     if not now.outputs[0].dtype.is_floating_point or len(now.arguments()[0]) != 2:
         return _secant(now, before, given)
@@ -115,7 +122,7 @@ def _sum(sign: int, now: Step, before: Step, given: Given) -> Found:
     return {i: each * alpha if i and alpha != 1 else each for i, each in sums.items()}
 
 
-def _product(now: Step, before: Step, given: Given) -> Found:
+def _product(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
     """u·v − u′·v′ = v̄·(u − u′) + ū·(v − v′)."""
     found, factors = {}, now.arguments()[0]
     for i in now.inputs.keys() & {0, 1}:
@@ -126,22 +133,22 @@ def _product(now: Step, before: Step, given: Given) -> Found:
     return found
 
 
-def _cast(now: Step, before: Step, given: Given) -> Found:
+def _cast(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
     source, target = now.leaves[0], now.outputs[0]
     if target.dtype.is_floating_point or target.dtype == source.dtype:
         return {0: given[0].to(source.buffer.storage.device)}
     return _secant(now, before, given)
 
 
-def _copy(now: Step, before: Step, given: Given) -> Found:
+def _copy(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
     source = now.inputs.get(1)
     if source is None:
         return {}
     return {1: given[0].sum_to_size(source.shape).to(source.buffer.storage.device)}
 
 
-def _convolution(now: Step, before: Step, given: Given) -> Found:
-    """torch's own, which our kernels may transpose faster."""
+def _convolution(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
+    """The rule for torch's convolution, which our kernels may transpose faster."""
     x, weight, _, stride, padding, dilation, transposed, _, groups = now.arguments()[0]
     if list(now.inputs) != [0] or x.dim() != 4 or transposed:
         return _midpoint(now, before, given)
@@ -150,7 +157,7 @@ def _convolution(now: Step, before: Step, given: Given) -> Found:
     return _input_gradient(call, given[0], call.empty_saved())
 
 
-def _bilinear(now: Step, before: Step, given: Given) -> Found:
+def _bilinear(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
     """The kernels' backward pass, on the mean of the two runs' branches."""
     if list(now.inputs) != [0]:
         return _midpoint(now, before, given)
@@ -164,12 +171,12 @@ def _bilinear(now: Step, before: Step, given: Given) -> Found:
     return _input_gradient(call, given[0], saved)
 
 
-def _input_gradient(call: ConvCall, multiplier: Tensor, saved: Tensor) -> Found:
+def _input_gradient(call: ConvCall, multiplier: Tensor, saved: Tensor) -> InputMultipliers:
     found: Any = gradients(call, multiplier, saved, [True, False, False, False, False])
     return {0: found[0]}
 
 
-def _quotient(now: Step, before: Step, given: Given) -> Found:
+def _quotient(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
     """As `_secant`, but quick for a constant divisor."""
     (_, divisor), options = now.arguments()
     if list(now.inputs) != [0] or options:
@@ -177,12 +184,12 @@ def _quotient(now: Step, before: Step, given: Given) -> Found:
     return {0: (given[0] / divisor).sum_to_size(now.leaves[0].shape)}
 
 
-def _dtype(given: Given) -> torch.dtype:
+def _dtype(given: OutputMultipliers) -> torch.dtype:
     return next(each.dtype for each in given if each is not None)
 
 
-def _maximum(rule: Callable[[Step, Step, Tensor], Tensor]) -> Callable[..., Found]:
-    def pull(now: Step, before: Step, given: Given) -> Found:
+def _maximum(rule: Callable[[Step, Step, Tensor], Tensor]) -> Callable[..., InputMultipliers]:
+    def pull(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
         if len(now.inputs) > 1:  # `max` of two tensors
             return _secant(now, before, given)
         return {} if given[0] is None else {0: rule(now, before, given[0])}
@@ -190,7 +197,7 @@ def _maximum(rule: Callable[[Step, Step, Tensor], Tensor]) -> Callable[..., Foun
     return pull
 
 
-RULES: dict[str, Callable[[Step, Step, Given], Found]] = {
+RULES: dict[str, Callable[[Step, Step, OutputMultipliers], InputMultipliers]] = {
     "add": functools.partial(_sum, 1),
     "sub": functools.partial(_sum, -1),
     "mul": _product,

@@ -1,4 +1,4 @@
-"""What a recorded run holds: its operations, and the places that have names."""
+"""Defines the records of a run: its operations, and its products."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,14 +16,14 @@ CONV, POOL = "bconv::gated_conv2d", "bconv::max_pool2d"
 class Step:
     """One operation on something that varies with the input."""
 
-    op: Any  # None hands the multipliers of `handed` on, and computes nothing
+    op: Any  # None computes nothing, and only passes on the multipliers of `inherited`
     module: str
     leaves: list[Any] = field(default_factory=list)  # the arguments, with Values for tensors
     structure: Any = None  # how they nest, as (args, kwargs)
     outputs: list[Value] = field(default_factory=list)
     written: list[int] = field(default_factory=list)  # the leaves that it writes to
     # Values whose buffers continue older ones: the rest of their memory is as it was.
-    handed: list[tuple[Value, Buffer]] = field(default_factory=list)
+    inherited: list[tuple[Value, Buffer]] = field(default_factory=list)
 
     @property
     def name(self) -> str:

@@ -34,7 +34,7 @@ from bconv.ops.reference.conv import ConvCall
 from bconv.spectra.memory import check_bytes
 
 # Their results do not depend on their arguments' values.
-LIKES = re.compile(r"\w+_like|new_\w+")
+SHAPE_ONLY = re.compile(r"\w+_like|new_\w+")
 # A batch with fewer entries is not worth a trial run.
 SMALL_BATCH = 1 << 16
 
@@ -69,8 +69,8 @@ class Tape(EagerDispatchMode):
             stack.enter_context(uncompiled())
             self._watchers = active_watchers()
             for watcher in self._watchers:
-                watcher.followers.append(self._follow_replacement)
-                stack.callback(watcher.followers.pop)
+                watcher.replacement_hooks.append(self._follow_replacement)
+                stack.callback(watcher.replacement_hooks.pop)
             stack.callback(self._watchers.clear)
             for name, module in model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
@@ -110,7 +110,7 @@ class Tape(EagerDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(op)
-        if self._is_paused or LIKES.fullmatch(name) or torch.Tag.inplace_view in op.tags:
+        if self._is_paused or SHAPE_ONLY.fullmatch(name) or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if composite := composite_form(op):  # autograd, which would open it, is off in here
             with self:
@@ -126,7 +126,7 @@ class Tape(EagerDispatchMode):
             with self:
                 return targets[0].copy_(result)
         written = [i for i, leaf in enumerate(given) if any(leaf is t for t in targets)]
-        older = [self._keep(target.untyped_storage()) for target in targets]
+        older = [self._snapshot(target.untyped_storage()) for target in targets]
         if varying and self.for_backward and name in (CONV, POOL):
             # The kernel saves what a backward pass needs, unless it is quicker to compute again.
             args = (*args[:-1], name == POOL or not ConvCall(*args[:-1]).has_small_groups())
@@ -136,7 +136,7 @@ class Tape(EagerDispatchMode):
             return result
         step = Step(op, self._running[-1][0], leaves, structure, written=written)
         for target, buffer in zip(targets, older, strict=True):
-            step.handed.append((self._store(target, bool(varying)), buffer))
+            step.inherited.append((self._store(target, bool(varying)), buffer))
         for output in outputs:
             is_new = not any(output is target for target in targets)
             value = self._store(output, bool(varying)) if is_new else self.value(output)
@@ -167,10 +167,10 @@ class Tape(EagerDispatchMode):
         self._buffers[buffer.storage], self._unread[buffer] = buffer, len(self.steps)
         return Value.of(tensor, buffer)
 
-    def _keep(self, storage: torch.UntypedStorage) -> Buffer:
+    def _snapshot(self, storage: torch.UntypedStorage) -> Buffer:
         """Moves what is about to be overwritten to a copy, where the records find it."""
         if self.earlier and storage in self.earlier._buffers:
-            self.earlier._keep(storage)
+            self.earlier._snapshot(storage)
         buffer = self._buffers.pop(storage, None) or Buffer(storage, torch.uint8, varies=False)
         copy = storage.clone()
         for each in [buffer, *self._sharers.get(buffer, [])]:
@@ -192,7 +192,7 @@ class Tape(EagerDispatchMode):
         self.steps.append(step)
         for value in varying:
             self._unread.pop(value.buffer, None)
-        square = self._origins.norms_square(step, varying)
+        square = self._origins.square_within_norm(step, varying)
         if square and (name := self._name_of(square)) is not None:
             del self.products[name]
         self._origins.follow(step, varying)
@@ -254,7 +254,7 @@ class Tape(EagerDispatchMode):
         self._origins.share(own, like=parent)
         self._sharers.setdefault(parent, []).append(own)
         self._aliases[id(alias)], self._unread[own] = (alias, parent, own), len(self.steps)
-        self.steps.append(Step(None, "", handed=[(value.within(own), value.buffer)]))
+        self.steps.append(Step(None, "", inherited=[(value.within(own), value.buffer)]))
         return alias
 
 

@@ -1,4 +1,4 @@
-"""The tensors of a recorded run, and their multipliers, by the memory that they occupy.
+"""Identifies a recorded run's tensors, and stores their multipliers, by the memory they occupy.
 
 A multiplier is to a difference what a gradient is to an infinitesimal. A buffer's multipliers are
 laid out as its values are, so a view needs no rule: it is the same view of both.
@@ -78,7 +78,10 @@ class Value:
 
 
 class Multipliers:
-    """One flat tensor for each buffer. None is ever written to, so they can be shared."""
+    """The multipliers of a run, as one flat tensor for each buffer.
+
+    They are never written to, so they can be shared.
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
         """`dtype` serves the buffers that hold integers or booleans."""

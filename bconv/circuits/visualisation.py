@@ -1,4 +1,4 @@
-"""What a filter means: the parts of real images that excite it most, and an input made for it."""
+"""Shows what excites a filter: crops of real images, and an input optimised for it."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bconv.circuits.ascent import ImageStatistics, optimise
-from bconv.circuits.receptive_field import Field, measure_field
+from bconv.circuits.receptive_field import ReceptiveField, measure_field
 from bconv.circuits.responses import Responses
 from bconv.display import Displayed
 from bconv.limits import check_size
@@ -53,13 +53,13 @@ class FilterImages(Displayed):
     """
 
     labels: Sequence[str]
-    examples: Tensor  # [F, 2, k, C, h, w]: crops of the data, the most extreme first
-    activations: Tensor  # [F, 2, k]
-    samples: Tensor  # [F, 2, k]: the images' indices in the data
-    corners: Tensor  # [F, 2, k, 2]: each crop's first row and column in its image
-    optimised: Tensor | None  # [F, 2, C, h, w]
-    optimised_activations: Tensor | None  # [F, 2]
-    limits: Tensor  # [2, C]: the data's lowest and highest values
+    examples: Tensor
+    activations: Tensor
+    samples: Tensor
+    corners: Tensor
+    optimised: Tensor | None
+    optimised_activations: Tensor | None
+    limits: Tensor
 
     def __repr__(self) -> str:
         return f"FilterImages(examples={list(self.examples.shape)})"
@@ -143,7 +143,7 @@ def visualise_filters(
 
 
 class _Layout:
-    """Between the model's inputs and float images [N, C, H, W]."""
+    """Converts between the model's inputs and float images [N, C, H, W]."""
 
     def __init__(self, x: Tensor) -> None:
         self.shape = x.shape[1:]
@@ -190,7 +190,9 @@ def _check_floats(
         raise TypeError(f"{message}; its answers differ. Pass the floats that it expects")
 
 
-def _extremes(values: Tensor, images: Tensor, field: Field, k: int, seen: int) -> list[Tensor]:
+def _extremes(
+    values: Tensor, images: Tensor, field: ReceptiveField, k: int, seen: int
+) -> list[Tensor]:
     """The scores, samples, corners and crops of each filter's best k images of either sign."""
     if not values.isfinite().all():
         raise ValueError("the filters' activations on data must be finite; got NaN or infinity")

@@ -1,4 +1,4 @@
-"""The layers."""
+"""Holds the layers, and `fuse` and `find_bilinear`, which work on a user's own model."""
 
 from bconv.nn.conv import BConv2D
 from bconv.nn.find import find_bilinear

@@ -1,4 +1,4 @@
-"""The four parameters that every bilinear layer has."""
+"""Defines the base class of the bilinear layers, and checks two layers that are to become one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bconv.nn.initialisation import InitialisedWhenMissing, draw
+from bconv.nn.initialisation import InitialisedWhenMissing, initialise
 from bconv.nn.reading.plain import is_plain
 from bconv.ops.reference.conv import padding_amounts
 from bconv.ops.reference.gate import NONE, gate_name
@@ -15,6 +15,8 @@ Device = torch.device | str | int | None
 
 
 class BilinearLayer(InitialisedWhenMissing):
+    """The base of `BConv2D` and `FCBilinear`. It holds the branches' parameters and the gate."""
+
     weight_u: nn.Parameter
     weight_v: nn.Parameter
     bias_u: nn.Parameter | None
@@ -42,11 +44,11 @@ class BilinearLayer(InitialisedWhenMissing):
 
     def reset_parameters(self) -> None:
         """Draws what two `nn.Conv2d` or `nn.Linear`, made one after the other, would draw."""
-        draw(self.weight_u, self.bias_u)
-        draw(self.weight_v, self.bias_v)
+        initialise(self.weight_u, self.bias_u)
+        initialise(self.weight_v, self.bias_v)
 
     def take_parameters(self, *parameters: Any) -> None:
-        """weight_u, weight_v, bias_u and bias_v become these; a bias may be None."""
+        """Sets weight_u, weight_v, bias_u and bias_v, in that order. A bias may be None."""
         self.weight_u, self.weight_v, self.bias_u, self.bias_v = parameters
 
     def _copy_parameters(self, a: nn.Conv2d | nn.Linear, b: nn.Conv2d | nn.Linear) -> None:
@@ -76,7 +78,7 @@ def check_pair(kind: type[nn.Conv2d | nn.Linear], a: nn.Module, b: nn.Module) ->
 
 
 def mismatch(a: nn.Module, b: nn.Module) -> str | None:
-    """Why two convolutions, or two linear layers, cannot be the branches of one layer."""
+    """Why two convolutions, or two linear layers, cannot be one layer's branches; or None."""
     first, second = _settings(a), _settings(b)
     for name, value in first.items():
         if second.get(name) != value:

@@ -93,8 +93,14 @@ class BConv2D(BilinearLayer):
     ) -> "BConv2D":
         """The layer that computes `gate(a(x)) * b(x)`, with copies of their parameters.
 
-        a and b must match in all but their biases. One whose call does more than its weights say,
-        through a hook or a `forward` of its own, is refused; `find_bilinear` reads those.
+        A layer whose call does more than its weights say, through a hook or a `forward` of its own,
+        is refused; `find_bilinear` reads those.
+
+        Args:
+            a: the first branch.
+            b: the second. It must match a in all but its bias.
+            residual: add the input, whose shape the output must then have.
+            gate: the activation on a's output, as for the class.
 
         Example:
             >>> bconv.BConv2D.from_convs(nn.Conv2d(3, 8, 5), nn.Conv2d(3, 8, 5))

@@ -9,8 +9,9 @@ from bconv.nn.linear import FCBilinear
 
 
 class EditedLayer(nn.Module):
-    """`q + write · [read · q; units(x)]` with q = product(x), plus x if `residual`.
+    """A bilinear layer with a correction along some directions of its output.
 
+    It computes `q + write · [read · q; units(x)]` with q = product(x), plus x if `residual`.
     `product` and `units` are bilinear layers, and `read` and `write` are matrices that act on
     channels. `keep_filters` and `remove_filters` build this layer.
     """

@@ -17,13 +17,13 @@ from bconv.nn.reading.names import numbered
 from bconv.nn.reading.product import Product, Site
 from bconv.nn.reading.replacing import Replacement, check_replacement, replacing
 from bconv.nn.reading.state import left_as_found
-from bconv.nn.reading.values import Form
+from bconv.nn.reading.values import AffineForm
 from bconv.nn.reading.watching import watching
 
 Layer = BConv2D | FCBilinear
 
-# Two sites this close are one product, met twice.
-REPEATED = 1e-6
+# Two sites within this relative distance are one product, met twice.
+REPEAT_TOLERANCE = 1e-6
 
 
 def find_bilinear(model: Callable[..., Any], /, *inputs: Any, **options: Any) -> "BilinearLayers":
@@ -128,9 +128,15 @@ class BilinearLayers(Mapping[str, Layer]):
     def replace(self, layers: Mapping[str, Replacement]) -> AbstractContextManager[None]:
         """A context in which the model computes `layers[name](x)` in place of each named product.
 
-        x is what the found layer reads, and the result must have the shape of that layer's output.
-        The model may get any inputs, and gradients flow through the replacements. A product that
-        has changed since it was found raises a RuntimeError, as does a block that replaced nothing.
+        The model may get any inputs, and gradients flow through the replacements.
+
+        Args:
+            layers: maps products' names to modules or functions. Each gets what the found layer
+                reads, and must return a tensor with the shape of that layer's output.
+
+        Raises:
+            RuntimeError: within the block, if a product has changed since it was found or its
+                gradients would be wrong; at its end, if nothing was replaced.
 
         Example:
             >>> model, x = nn.Sequential(bconv.FCBilinear(8, 3)), torch.randn(2, 8)
@@ -152,7 +158,7 @@ class BilinearLayers(Mapping[str, Layer]):
         try:
             form, u, v, layout = product.read()
             site = Site.of(name, form, u, v)
-            if (key := site.among(self._sites, REPEATED)) is None:
+            if (key := site.nearest_in(self._sites, REPEAT_TOLERANCE)) is None:
                 layer = _layer(u, v, layout, form.dtypes[0])
                 _check(layer, form, layout, product.result)
                 key = numbered(name, self._counts)
@@ -160,11 +166,11 @@ class BilinearLayers(Mapping[str, Layer]):
         except NearMissError as why:
             self.near_misses.setdefault(name, str(why))
             return
-        if (squared := product.squared) and squared.trail:
-            self._squares.setdefault(key, Counter())[squared.trail.piece] += 1
+        if (squared := product.squared) and squared.origin:
+            self._squares.setdefault(key, Counter())[squared.origin.piece] += 1
 
     def _drop_norms(self, normalised: Counter[int]) -> None:
-        """A norm that is written out is no more a layer than `nn.RMSNorm` is."""
+        """Drops the squares within norms that are written out, which are no bilinear layers."""
         for key, pieces in self._squares.items():
             if pieces <= normalised:
                 self._layers.pop(key, None)
@@ -190,7 +196,7 @@ def _layer(u: Filters, v: Filters, layout: Layout, dtype: torch.dtype) -> Layer:
     return layer
 
 
-def _check(layer: Layer, form: Form, layout: Layout, product: Tensor) -> None:
+def _check(layer: Layer, form: AffineForm, layout: Layout, product: Tensor) -> None:
     if not product.isfinite().all():
         raise NearMissError("it is not finite on these inputs, so nothing can be checked")
     with torch.no_grad(), internals.no_autocast():

@@ -1,4 +1,4 @@
-"""A layer's first weights, also where a checkpoint of transformers' lacks them."""
+"""Initialises a layer's weights, also those that a transformers checkpoint lacks."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 
-def draw(weight: Tensor, bias: Tensor | None) -> None:
+def initialise(weight: Tensor, bias: Tensor | None) -> None:
     """Draws what an `nn.Conv2d` or `nn.Linear` would."""
     nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
     if bias is not None:

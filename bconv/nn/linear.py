@@ -49,8 +49,13 @@ class FCBilinear(BilinearLayer):
     def from_linears(cls, a: nn.Linear, b: nn.Linear, *, gate: str | None = None) -> "FCBilinear":
         """The layer that computes `gate(a(x)) * b(x)`, with copies of their parameters.
 
-        a and b must match in all but their biases. One whose call does more than its weights say,
-        through a hook or a `forward` of its own, is refused; `find_bilinear` reads those.
+        A layer whose call does more than its weights say, through a hook or a `forward` of its own,
+        is refused; `find_bilinear` reads those.
+
+        Args:
+            a: the first branch.
+            b: the second. It must match a in all but its bias.
+            gate: the activation on a's output, as for the class.
 
         Example:
             >>> bconv.FCBilinear.from_linears(nn.Linear(16, 64), nn.Linear(16, 64))
@@ -62,7 +67,11 @@ class FCBilinear(BilinearLayer):
         return layer
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
-        """With y, `gate(linear_u(x)) * linear_v(y)`; the leading dimensions broadcast."""
+        """Maps x, [..., in_features], to [..., out_features].
+
+        Given a second input y, it computes `gate(linear_u(x)) * linear_v(y)`, and their leading
+        dimensions broadcast.
+        """
         parameters = (self.weight_u, self.weight_v, self.bias_u, self.bias_v, self.gate)
         if y is None:
             return bilinear_linear(x, *parameters)

@@ -6,7 +6,9 @@ from bconv.ops.pool import Window, max_pool2d
 
 
 class MaxPool(nn.Module):
-    """A max-pooling layer on bconv's kernels, for [N, C, H, W] or [C, H, W].
+    """A max-pooling layer on bconv's kernels.
+
+    It maps [N, C, H, W] or [C, H, W] to the output of `nn.MaxPool2d(*window)`.
 
     Args:
         window: the square window's (size, stride, padding). The size is at most 16.

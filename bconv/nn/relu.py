@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from bconv.nn.initialisation import InitialisedWhenMissing, draw
+from bconv.nn.initialisation import InitialisedWhenMissing, initialise
 from bconv.ops import relu_conv2d
 
 
@@ -31,7 +31,7 @@ class ReluConv2D(InitialisedWhenMissing):
         self.residual = residual
 
     def reset_parameters(self) -> None:
-        draw(self.weight, self.bias)
+        initialise(self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return relu_conv2d(x, self.weight, self.bias, padding="same", residual=self.residual)

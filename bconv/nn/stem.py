@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bconv.nn.initialisation import InitialisedWhenMissing, draw
+from bconv.nn.initialisation import InitialisedWhenMissing, initialise
 from bconv.ops import conv_pool_stem
 from bconv.ops.pool import Window, max_pool2d
 
@@ -36,7 +36,7 @@ class Stem(InitialisedWhenMissing):
 
     def reset_parameters(self) -> None:
         """Draws what `nn.Conv2d` would."""
-        draw(self.weight, self.bias)
+        initialise(self.weight, self.bias)
 
     def forward(self, frames: Tensor) -> Tensor:
         if isinstance(frames, Tensor) and frames.is_floating_point():

@@ -1,4 +1,4 @@
-"""Linear algebra on a bilinear layer's weights. docs/spectra.md has the mathematics."""
+"""Does linear algebra on a bilinear layer's weights. See docs/spectra-mathematics.md."""
 
 from bconv.spectra.decomposition import decompose
 from bconv.spectra.dense import b_sym

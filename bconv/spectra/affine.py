@@ -1,4 +1,4 @@
-"""Affine maps as convolutions, and how two of them make one. A dense map is a 1×1 convolution."""
+"""Reads modules as affine maps, and composes them. A dense map is a 1×1 convolution."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,6 +24,8 @@ _KINDS = "Conv2d, Linear, BatchNorm and AvgPool2d modules, and matrices [out, in
 
 
 class Affine(NamedTuple):
+    """An affine map, as a convolution's weights and geometry."""
+
     weight: Tensor  # [C_out, C_in / groups, K_h, K_w], in float64
     bias: Tensor | None
     patches: Patches
@@ -151,7 +153,7 @@ def _checked(name: str, module: Any, is_conv: bool) -> Affine:
 
 
 def _read(module: object) -> Affine | None:
-    """An average pool is read for one channel; `chained` widens it."""
+    """The module's map, or None. An average pool is read for one channel; `chained` widens it."""
     if isinstance(module, nn.Linear):
         return Affine.of(module.weight, module.bias)
     if isinstance(module, nn.Conv2d):
@@ -176,7 +178,7 @@ def _read(module: object) -> Affine | None:
 
 
 class _Pool(Affine):
-    """Takes any number of channels."""
+    """An average pool, which takes any number of channels."""
 
 
 def chained(name: str, maps: Sequence[Affine], channels: int, backwards: bool) -> list[Affine]:

@@ -1,4 +1,4 @@
-"""Directions and indices, from whatever a user may pass for them."""
+"""Turns whatever a user passes as directions or indices into checked tensors."""
 
 from collections.abc import Sequence
 from operator import index

@@ -1,4 +1,4 @@
-"""Where the arithmetic of a decomposition runs, and in what precision."""
+"""Multiplies matrices and convolves in full precision, whatever TF32 and autocast are set to."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     if kernels := kernels_for(MatmulCall(left, right)):
         return kernels(left, right)
     out = recycled(left.new_empty(len(left), right.shape[1]))
-    if _is_lowered(left):
+    if _has_reduced_precision(left):
         return out.copy_(full_matmul(left, right))
     return torch.mm(left, right, out=out)
 
@@ -35,7 +35,7 @@ def full_matmul(left: Tensor, right: Tensor) -> Tensor:
     It goes through float64 instead of setting torch's switch. That belongs to all threads, and
     reading it does not tell whether it was set or inherited, so it could not be put back.
     """
-    if _is_lowered(left):
+    if _has_reduced_precision(left):
         return (left.double() @ right.double()).to(left.dtype)
     return left @ right
 
@@ -44,12 +44,12 @@ def full_conv(
     conv: Callable[..., Tensor], x: Tensor, weight: Tensor, stride: tuple[int, int]
 ) -> Tensor:
     """`conv2d` or its transpose, in full precision like `full_matmul`."""
-    if _is_lowered(x, is_conv=True):
+    if _has_reduced_precision(x, is_conv=True):
         return conv(x.double(), weight.double(), stride=stride).to(x.dtype)
     return conv(x, weight, stride=stride)
 
 
-def _is_lowered(tensor: Tensor, is_conv: bool = False) -> bool:
+def _has_reduced_precision(tensor: Tensor, is_conv: bool = False) -> bool:
     if tensor.dtype != torch.float32 or not (tensor.is_cpu or tensor.is_cuda):
         return False
     # The older switches set this one too, and reading them can raise once the two APIs mix.

@@ -1,4 +1,4 @@
-"""The closed form for one channel: sym(u vᵀ) has eigenvalues (u·v ± |u||v|)/2 along û ± v̂."""
+"""Solves one channel in closed form: sym(u vᵀ) has eigenvalues (u·v ± |u||v|)/2 along û ± v̂."""
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def channel_eigenpairs(rows: Tensor) -> tuple[Tensor, Tensor]:
     major[:, 0] += is_zero.all(0)
     major /= major.norm(dim=1, keepdim=True)
 
-    gap = _without(major, minor).norm(dim=1)
+    gap = _project_out(major, minor).norm(dim=1)
     # For nearly parallel branches inner − spread cancels, and |û − v̂|² does not.
     value = torch.where(gap < 1, spread * gap * gap / -4, smaller).detach()
     smaller = smaller - smaller.detach() + value
@@ -36,7 +36,7 @@ def channel_eigenpairs(rows: Tensor) -> tuple[Tensor, Tensor]:
     is_noise = (gap < (10 * torch.finfo(rows.dtype).eps) ** 2) | is_zero.any(0)
     minor.scatter_add_(1, major[:, :2].abs().argmin(1, keepdim=True), is_noise[:, None].to(rows))
     # Again, since one projection can leave rounding that still points along the first vector.
-    minor /= _without(major, minor).norm(dim=1, keepdim=True)
+    minor /= _project_out(major, minor).norm(dim=1, keepdim=True)
     return torch.stack([larger, smaller], 1), vectors
 
 
@@ -52,5 +52,5 @@ def _polar(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return lengths, rows.detach(), 1 / own.detach().where(own > 0, 1)[..., None]
 
 
-def _without(unit: Tensor, rows: Tensor) -> Tensor:
+def _project_out(unit: Tensor, rows: Tensor) -> Tensor:
     return rows.addcmul_(torch.linalg.vecdot(rows, unit)[:, None], unit, value=-1)

@@ -1,4 +1,4 @@
-"""Statistics over a user's data, a part at a time."""
+"""Computes statistics over a user's data, a chunk at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -11,7 +11,7 @@ from bconv.spectra.patches import Patches, check_finite
 Data = Tensor | Iterable[Tensor]
 
 # The values that are computed at a time.
-PART = 1 << 23
+CHUNK_VALUES = 1 << 23
 
 
 @torch.no_grad()
@@ -23,7 +23,7 @@ def moments(
     The function maps inputs [n, C_in, H, W] or [n, in] to [n, channels, ...]. Both are float64.
     """
     count, mean, squares = 0, torch.zeros(()), torch.zeros(())
-    for part in _parts(name, data, patches, channels):
+    for part in _chunks(name, data, patches, channels):
         values = function(part).double()
         axes, more = [0, *range(2, values.dim())], len(values) * values.shape[2:].numel()
         own_mean = values.mean(axes, keepdim=True)
@@ -36,12 +36,14 @@ def moments(
     return mean, squares / count
 
 
-def _parts(name: str, data: Data, patches: Patches, channels: int) -> Iterator[Tensor]:
+def _chunks(name: str, data: Data, patches: Patches, channels: int) -> Iterator[Tensor]:
     for batch in batches(name, data):
         patches.check_shape(name, batch)
         batch = batch.reshape(-1, *batch.shape[patches.channel_axis :])
         if len(batch):
-            yield from batch.split(max(1, PART // max(1, channels * batch.shape[2:].numel())))
+            yield from batch.split(
+                max(1, CHUNK_VALUES // max(1, channels * batch.shape[2:].numel()))
+            )
 
 
 def batches(name: str, data: Data) -> Iterator[Tensor]:

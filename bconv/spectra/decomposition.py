@@ -1,4 +1,4 @@
-"""`decompose`: from a layer to its spectrum."""
+"""Holds `decompose`, which chooses a solver for a layer and builds its `Spectrum`."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The quadratic forms of a layer, written out as D×D matrices."""
+"""Writes out a layer's quadratic forms as D×D matrices."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Copies of a layer with some of its eigenfilters taken out."""
+"""Builds copies of a layer with some of its eigenfilters taken out."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,16 +25,16 @@ from bconv.spectra.spectrum import Spectrum
 from bconv.spectra.units import product_units, units_needed
 
 # Of the relative mismatch between a layer and its spectrum; rounding stays far below it.
-STALE = 1e-4
+STALE_TOLERANCE = 1e-4
 # Weights smaller than this, relative to the largest, count for less in that mismatch.
 SMALLEST_CHECKED = 1e-8
 # Unit directions with a combination shorter than this are dependent. It holds in every dtype,
 # since a float64 layer's directions are often computed in float32.
-DEPENDENT = 1e-4
+RANK_TOLERANCE = 1e-4
 
 
 class ShiftedLayer(nn.Module):
-    """`layer(x) + shift`, with a constant for each channel. An edit with `mean_on` builds it."""
+    """A layer plus a constant `shift` for each channel. An edit with `mean_on` builds it."""
 
     shift: Tensor
 
@@ -72,7 +72,7 @@ def keep_filters(
 
     Returns:
         A module with the layer's input and output shapes. A residual always stays. Without
-        `directions` and `mean_on`, it is a layer of the same class.
+        `directions` and `mean_on`, it is again a `BConv2D` or an `FCBilinear`.
 
     Example:
         >>> layer, head, x = bconv.FCBilinear(8, 16), torch.randn(3, 16), torch.randn(5, 8)
@@ -121,7 +121,7 @@ def _edit(
 ) -> nn.Module:
     _check_flat(directions.directions if isinstance(directions, Spectrum) else directions)
     if isinstance(directions, Spectrum):
-        spectrum, is_whole = _checked(directions, layer)
+        spectrum, is_whole = _checked_spectrum(directions, layer)
     else:
         spectrum, is_whole = decompose(layer, directions), True
     kept = _mask(filters, spectrum, is_whole) == keep
@@ -191,10 +191,10 @@ def pseudoinverse(directions: Tensor) -> Tensor:
     lengths = directions.double().norm(dim=1)
     scales = lengths.where(lengths > 0, 1)
     left, singular, right = torch.linalg.svd(directions / scales[:, None], full_matrices=False)
-    rank = int((singular > DEPENDENT).sum())
+    rank = int((singular > RANK_TOLERANCE).sum())
     left, singular, right = left[:, :rank], singular[:rank], right[:rank]
     # A row outside every relation is met exactly. At full weight, rounding cannot trade it away.
-    is_free = left.square().sum(1) > 1 - DEPENDENT**2
+    is_free = left.square().sum(1) > 1 - RANK_TOLERANCE**2
     weights = torch.where(is_free, lengths.norm(), lengths)
     fit = torch.linalg.pinv(weights[:, None] * left, rtol=0) * (weights / scales)
     return (right.T / singular) @ fit
@@ -233,7 +233,7 @@ def _is_ragged(filters: object) -> bool:
     return isinstance(filters, Sequence) and len({np.shape(row) for row in filters}) > 1
 
 
-def _checked(spectrum: Spectrum, layer: Layer) -> tuple[Spectrum, bool]:
+def _checked_spectrum(spectrum: Spectrum, layer: Layer) -> tuple[Spectrum, bool]:
     """The spectrum, if it is this layer's, and whether it is whole."""
     rows = torch.stack(branch_rows(layer))
     spectrum = spectrum.to(rows.device)
@@ -262,12 +262,12 @@ def _is_part(spectrum: Spectrum, rows: Tensor) -> bool:
     rounding = 1e-12 if spectrum.precise else 1e-5
     scale = forms.mix.abs() @ forms.rows.norm(dim=2).prod(0)
     angles = vectors @ vectors.mT - torch.eye(values.shape[1]).to(values)
-    fits = (residuals <= STALE * values.abs() + rounding * scale[:, None]).all()
-    return values.shape[1] < forms.rank and bool(fits & (angles.abs() <= STALE).all())
+    fits = (residuals <= STALE_TOLERANCE * values.abs() + rounding * scale[:, None]).all()
+    return values.shape[1] < forms.rank and bool(fits & (angles.abs() <= STALE_TOLERANCE).all())
 
 
 def _gives_product(spectrum: Spectrum, rows: Tensor) -> bool:
-    """On a random patch, for U and V as [2, C, D]."""
+    """Whether its terms add up to the product on a random patch, for U and V as [2, C, D]."""
     generator = torch.Generator(rows.device).manual_seed(0)
     patch = rows.new_empty(rows.shape[2]).normal_(generator=generator)
     scaled = rows
@@ -283,4 +283,4 @@ def _gives_product(spectrum: Spectrum, rows: Tensor) -> bool:
     values, vectors = spectrum.unrounded()
     responses = torch.linalg.vecdot(vectors, patch.to(vectors))
     mismatch = (values * responses.square()).sum(1) - product
-    return bool((mismatch.abs() <= STALE * scale).all())
+    return bool((mismatch.abs() <= STALE_TOLERANCE * scale).all())

@@ -1,4 +1,4 @@
-"""Eigenpairs of a batch of small symmetric matrices."""
+"""Finds the eigenpairs of a batch of small symmetric matrices."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ def solve_with_torch(cores: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def solve_graded(cores: Tensor) -> tuple[Tensor, Tensor]:
-    """The small eigenvalues' span is accurate even where they are not, so it is solved again."""
+    """Like `solve`, but solves again in the small eigenvalues' span, which is accurate."""
     values, vectors = solve_with_torch(cores)
     small = values.abs() < RESOLVED * values.abs().amax(1, keepdim=True)
     for index in small.any(1).nonzero()[:, 0].tolist():
@@ -85,9 +85,8 @@ class EigenCall(NamedTuple):
         return _joined(*solve_with_torch(self.x))
 
     def parts(self, out: Tensor) -> tuple[Tensor, Tensor]:
-        return out[self.x.numel() :].view(self.x.shape[:2]), out[: self.x.numel()].view(
-            self.x.shape
-        )
+        vectors, values = out[: self.x.numel()], out[self.x.numel() :]
+        return values.view(self.x.shape[:2]), vectors.view(self.x.shape)
 
 
 def _joined(values: Tensor, vectors: Tensor, out: Tensor | None = None) -> Tensor:
@@ -112,7 +111,7 @@ def _symmetric_sample(call: EigenCall, generator: Generator) -> EigenCall:
 
 
 def _invariants(call: EigenCall, results: Sequence[Tensor]) -> list[Tensor]:
-    """Order and signs are free. The matrix that the pairs add up to, and their angles, are not."""
+    """The matrix that the pairs add up to, and their angles, which ignore order and signs."""
     values, vectors = call.parts(results[0].double())
     return [vectors.mT @ (values[:, :, None] * vectors), vectors @ vectors.mT]
 

@@ -1,4 +1,4 @@
-"""All eigenpairs without the D×D matrix: each form lives in the span of U's and V's rows."""
+"""Finds all eigenpairs without the D×D matrix, in the span of U's and V's rows."""
 
 from typing import Any
 

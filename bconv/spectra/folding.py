@@ -1,4 +1,4 @@
-"""A layer, the affine maps around it and its directions, as quadratic forms of one window."""
+"""Folds the affine maps around a layer into its weights and its directions."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from bconv.spectra.patches import Layer, Patches, branch_rows, has_residual
 
 
 class Folded(NamedTuple):
+    """A layer and its directions, with the maps around them folded in."""
+
     rows: Tensor  # [2, C, D]: U and V. In float64, if maps were folded into them
     mix: Tensor | None  # [m, C] or [m, C, h, w], on the layer's own output
     patches: Patches  # of the rows
@@ -36,7 +38,7 @@ def fold(
 
     readout = Affine.of(torch.eye(outputs).to(rows) if mix is None else mix, None)
     for each in reversed(later):
-        readout = _on(each, rows).then(readout)
+        readout = _on_device_of(each, rows).then(readout)
     if mix is not None or later:
         is_spatial = readout.weight.shape[2:] != (1, 1)
         mix = readout.weight if is_spatial else readout.weight.flatten(1)
@@ -47,7 +49,7 @@ def fold(
     # From the last map to the first, so that a stride meets the same places as in the model.
     window = branches.patches.then(readout.patches)
     for each in reversed(earlier):
-        branches = _on(each, rows).then(branches)
+        branches = _on_device_of(each, rows).then(branches)
         window = each.patches.undilated().then(window)
     patches, linear, constants = branches.patches, None, readout.bias
     window = replace(window, biased=patches.biased)
@@ -64,7 +66,7 @@ def fold(
     return Folded(folded, mix, patches, window, rows.dtype, linear, constants)
 
 
-def _on(affine: Affine, rows: Tensor) -> Affine:
+def _on_device_of(affine: Affine, rows: Tensor) -> Affine:
     bias = None if affine.bias is None else affine.bias.to(rows.device)
     return affine._replace(weight=affine.weight.to(rows.device), bias=bias)
 

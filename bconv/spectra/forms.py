@@ -1,4 +1,4 @@
-"""A layer's quadratic forms along directions, kept as their factors."""
+"""Multiplies vectors by a layer's quadratic forms, without writing the matrices out."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,14 @@ from bconv.spectra.patches import Patches
 
 
 class Forms(NamedTuple):
-    """Q_j = Σ_cp mix_jcp sym(U_cp V_cpᵀ), where U_cp is row c of U at place p of a window.
+    """A layer's quadratic forms along m directions, kept as their factors.
 
+    Q_j = Σ_cp mix_jcp sym(U_cp V_cpᵀ), where U_cp is row c of U at place p of a window.
     Directions without spatial extent have one place, and their window is the layer's patch.
     """
 
     rows: Tensor  # [2, C, D]: U and V
-    mix: Tensor  # [m, C], or [m, C, h, w]
+    mix: Tensor  # [m, C], or [m, C, h, w]: the directions, on the layer's own channels
     patches: Patches  # of the rows. Undilated, if there are several places
     window: Patches  # all that the places read
 

@@ -1,4 +1,4 @@
-"""The eigenpairs of largest magnitude of symmetric operators, by block Lanczos with thick restarts.
+"""Finds symmetric operators' largest eigenpairs, by block Lanczos with thick restarts.
 
 Every new block is made orthogonal to the whole basis. A block of b random vectors finds at most b
 copies of a repeated eigenvalue, and no residual shows that one is missing. So the search starts
@@ -19,7 +19,7 @@ Multiply = Callable[[Tensor, Tensor], Tensor]
 # A residual must be under the first share of its own eigenvalue plus the second of the largest.
 TOLERANCES = {torch.float32: (2e-6, 5e-7), torch.float64: (1e-13, 2e-15)}
 # Eigenvalues this close, relative to their size, may stand for a cluster of more.
-ALIKE = 1e-3
+CLUSTER_GAP = 1e-3
 MOST_RESTARTS = 300
 
 
@@ -65,7 +65,7 @@ def _search(
             rest = multiply(basis[:, first:end], active)
             # Only the last two blocks have large shares, but for the step after a restart.
             near = 0 if first == start else first - block
-            projection[:, first:end, near:end] = _take_out(rest, basis[:, near:end])
+            projection[:, first:end, near:end] = _project_out(rest, basis[:, near:end])
             new, shares = _next_block(rest, basis[:, :end], generator)
             projection[:, first:end, :end] += shares
         ritz, mixes = eigenpairs(projection.tril() + projection.tril(-1).mT)
@@ -83,7 +83,7 @@ def _search(
         projection.zero_().diagonal(dim1=1, dim2=2)[:, :kept] = ritz[:, :kept]
 
 
-def _take_out(rows: Tensor, basis: Tensor) -> Tensor:
+def _project_out(rows: Tensor, basis: Tensor) -> Tensor:
     """Projects the basis out of the rows, in place, and returns their shares of it."""
     shares = full_matmul(rows, basis.mT)
     rows -= full_matmul(shares, basis)
@@ -91,7 +91,7 @@ def _take_out(rows: Tensor, basis: Tensor) -> Tensor:
 
 
 def _orthonormal(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Also each row's distance from the span of those before it."""
+    """The rows made orthonormal, and each one's distance from the span of those before it."""
     columns, triangle = torch.linalg.qr(rows.mT)
     return columns.mT, triangle.diagonal(dim1=1, dim2=2).abs()
 
@@ -99,7 +99,7 @@ def _orthonormal(rows: Tensor) -> tuple[Tensor, Tensor]:
 def _next_block(rest: Tensor, basis: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Orthonormal rows that span `rest` outside the basis, and its shares of the basis."""
     lengths = rest.norm(dim=2)
-    shares = _take_out(rest, basis)
+    shares = _project_out(rest, basis)
     new, distances = _orthonormal(rest)
     if (distances <= lengths / 4).any():
         # Where only rounding is left, the operator maps the basis into itself. Any row will do.
@@ -107,7 +107,7 @@ def _next_block(rest: Tensor, basis: Tensor, generator: torch.Generator) -> tupl
         noise = torch.empty_like(new).normal_(generator=generator)
         new = torch.where(is_noise[:, :, None], noise, new)
         for _ in range(2):
-            _take_out(new, basis)
+            _project_out(new, basis)
             new = _orthonormal(new)[0]
     return new, shares
 
@@ -122,9 +122,9 @@ def _converged(ritz: Tensor, residuals: Tensor, k: int) -> Tensor:
 
 
 def _may_hide_copies(values: Tensor) -> Tensor:
-    """Zeros do not count, since nothing is smaller."""
+    """[m]: whether two eigenvalues are nearly equal. Zeros do not count: nothing is smaller."""
     sizes = values.abs()
     floor = 4 * TOLERANCES[values.dtype][1] * sizes[:, :1]
     gaps = (values[:, :, None] - values[:, None]).abs()
-    has_twin = (gaps <= (ALIKE * sizes + 10 * floor)[:, :, None]).sum(2) > 1
+    has_twin = (gaps <= (CLUSTER_GAP * sizes + 10 * floor)[:, :, None]).sum(2) > 1
     return (has_twin & (sizes > floor)).any(1)

@@ -1,4 +1,4 @@
-"""The k eigenpairs of largest magnitude, from products with the forms' factors.
+"""Finds a layer's k eigenpairs of largest magnitude, from products with its forms' factors.
 
 Whatever a search returns is checked against the weights. A direction that fails goes to the next
 method, then to float64, and in the end to the whole decomposition.
@@ -35,26 +35,26 @@ PRODUCTS = 100
 
 
 def check_top_fit(forms: Forms, k: int) -> None:
-    if _searches(forms, k):
+    if _uses_search(forms, k):
         shape = (len(forms.mix), 2 * basis_size(k, 2), forms.window.size)
         check_fits("a workspace", shape, forms.rows, "Pass fewer directions, or a lower top")
     elif k:
         check_all_fit(forms)
 
 
-def _searches(forms: Forms, k: int) -> bool:
+def _uses_search(forms: Forms, k: int) -> bool:
     return k * len(forms.mix) > 0 and forms.rank > max(SMALL_RANK, basis_size(k, k) + k)
 
 
 def top_pairs(forms: Forms, k: int, graded: bool) -> tuple[Tensor, Tensor]:
     """Differentiable values [m, k] by falling magnitude, and vectors [m, k, D]. k ≤ the rank."""
     fixed = forms._replace(rows=forms.rows.detach(), mix=forms.mix.detach())
-    pairs = (_searched if _searches(forms, k) else _first)(fixed, k, graded)
+    pairs = (_by_search if _uses_search(forms, k) else _from_all_pairs)(fixed, k, graded)
     values, vectors = _Differentiable.apply(*pairs, forms.rows, forms.mix, fixed)
     return values, vectors.detach().clone()  # the caller changes signs in place
 
 
-def _first(forms: Forms, k: int, graded: bool) -> tuple[Tensor, Tensor]:
+def _from_all_pairs(forms: Forms, k: int, graded: bool) -> tuple[Tensor, Tensor]:
     if not k:
         empty = forms.rows.new_empty(len(forms.mix), 0, forms.window.size)
         return empty.sum(2), empty
@@ -62,7 +62,7 @@ def _first(forms: Forms, k: int, graded: bool) -> tuple[Tensor, Tensor]:
     return values[:, :k], vectors[:, :k].contiguous()
 
 
-def _searched(forms: Forms, k: int, graded: bool) -> tuple[Tensor, Tensor]:
+def _by_search(forms: Forms, k: int, graded: bool) -> tuple[Tensor, Tensor]:
     values = forms.rows.new_empty(len(forms.mix), k)
     vectors = values.new_empty(*values.shape, forms.window.size)
     left = torch.arange(len(values), device=values.device)
@@ -72,7 +72,7 @@ def _searched(forms: Forms, k: int, graded: bool) -> tuple[Tensor, Tensor]:
         if result := search(part, k):
             found, filters, converged = result
             values[left], vectors[left] = (found * units[left]).to(values), filters
-            left = left[~(converged & _are_pairs(part, found, filters, graded))]
+            left = left[~(converged & _are_eigenpairs(part, found, filters, graded))]
         if not len(left):
             return values, vectors
     rest = forms._replace(rows=forms.rows.double(), mix=forms.mix[left].double())
@@ -83,7 +83,9 @@ def _searched(forms: Forms, k: int, graded: bool) -> tuple[Tensor, Tensor]:
             f"the search for the top {k} eigenvalues did not converge along {len(left)} of the "
             "directions, and memory is too small for a surer method. Try another top"
         ) from error
-    found, filters = (_first if values.dtype == torch.float64 else _searched)(rest, k, graded)
+    found, filters = (_from_all_pairs if values.dtype == torch.float64 else _by_search)(
+        rest, k, graded
+    )
     values[left], vectors[left] = found.to(values), filters.to(values)
     return values, vectors
 
@@ -153,12 +155,12 @@ def _in_window(forms: Forms, k: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def _by_scale(forms: Forms, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """For eigenvalues that rounding in the larger ones swamps: searches again without those."""
-    results = [_below(forms._replace(mix=mix), None, k) for mix in forms.mix.split(1)]
+    results = [_deflated_search(forms._replace(mix=mix), None, k) for mix in forms.mix.split(1)]
     values, vectors, converged = (torch.cat(each) for each in zip(*results, strict=True))
     return values, vectors, converged
 
 
-def _below(form: Forms, known: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
+def _deflated_search(form: Forms, known: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """The next k pairs of one form, after those with the vectors `known`, [1, n, D]."""
     known = form.rows.new_empty(1, 0, form.window.size) if known is None else known
 
@@ -175,11 +177,11 @@ def _below(form: Forms, known: Tensor | None, k: int) -> tuple[Tensor, Tensor, T
     vectors = F.normalize(multiply(vectors) / values[:, :, None], dim=2)
     if count == k:
         return values, vectors, converged
-    more = _below(form, torch.cat([known, vectors], 1), k - count)
+    more = _deflated_search(form, torch.cat([known, vectors], 1), k - count)
     return torch.cat([values, more[0]], 1), torch.cat([vectors, more[1]], 1), converged & more[2]
 
 
-def _are_pairs(forms: Forms, values: Tensor, vectors: Tensor, graded: bool) -> Tensor:
+def _are_eigenpairs(forms: Forms, values: Tensor, vectors: Tensor, graded: bool) -> Tensor:
     """[m]: whether these are orthonormal eigenpairs."""
     limit = LIMITS[values.dtype]
     residuals = forms.times(vectors).addcmul_(values[:, :, None], vectors, value=-1)

@@ -31,7 +31,7 @@ def check_bytes(what: str, needed: int, device: torch.device, remedy: str) -> No
 
 
 def free_bytes(device: torch.device, system: Path = Path("/")) -> float:
-    """Infinite where the system does not say."""
+    """The memory that is still free, or infinity where the system does not say."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

@@ -1,4 +1,4 @@
-"""How a layer reads its input, and the translation between its weights and rows of length D.
+"""Describes how a layer reads its input, and turns its weights into rows of length D and back.
 
 A row lists a patch's entries in `unfold`'s order, over all input channels, and then the bias.
 """
@@ -22,6 +22,8 @@ Layer = BConv2D | FCBilinear
 
 @dataclass(frozen=True)
 class Patches:
+    """The shape of the patches that a layer reads, and where they lie in its input."""
+
     shape: tuple[int, ...]  # (C_in, K_h, K_w), or (in_features,)
     biased: bool
     stride: tuple[int, int] = (1, 1)
@@ -63,7 +65,7 @@ class Patches:
 
     @property
     def size(self) -> int:
-        """D."""
+        """D, the length of a row."""
         return math.prod(self.shape) + self.biased
 
     @property

@@ -1,4 +1,4 @@
-"""Whether a layer's inputs, and the 1 that meets its biases, have weights of very different sizes.
+"""Detects a layer whose inputs, or whose biases, have weights of very different sizes.
 
 An eigensolver's error follows the largest entry of a form. An input with small weights may be as
 much larger itself, and then that error swamps its share of the output. Such a form is *graded*.
@@ -19,7 +19,7 @@ LARGEST_BIAS = 1.5
 
 
 def is_graded(rows: Tensor, mix: Tensor | None, patches: Patches) -> bool:
-    """For U and V as [2, C, D], and directions [m, C, ...]. Scaling U against V does not count."""
+    """Takes U and V as [2, C, D], and directions [m, C, ...]. Scaling U against V has no effect."""
     rows = rows.detach().abs()
     # [2, C, C_in]. All taps of an input channel see values of one size.
     sizes = patches.weights(rows)

@@ -1,4 +1,4 @@
-"""How alike two spectra are. Neither measure depends on the filters' signs or order."""
+"""Measures how alike two spectra are, whatever their filters' signs and order."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Whole spectra of one layer share a span, in which work on many directions is far cheaper."""
+"""Finds the span that a whole spectrum's directions share, in which work is far cheaper."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ _ROUNDINGS = 32
 
 
 class Span(NamedTuple):
+    """A basis, and each direction's vectors in that basis."""
+
     basis: Tensor  # [r, D], orthonormal
     coordinates: Tensor  # [m, r, r]
 

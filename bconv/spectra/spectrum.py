@@ -1,4 +1,4 @@
-"""A layer's eigenvalues and eigenfilters, and what they say about an input."""
+"""Defines `Spectrum`: a layer's eigenvalues and eigenfilters, their responses and their file."""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -29,15 +29,23 @@ class Spectrum(Displayed):
     """A layer's eigenvalues and eigenfilters: r for each of m directions. `decompose` makes it.
 
     Along direction j, the layer's product is Σ_i λ_ji (filters_ji ∗ x + offsets_ji)².
-    `spectrum[j]` and `spectrum[2:5]` choose directions; `top` and `take` choose filters.
+    `spectrum[j]`, `spectrum[2:5]` and `spectrum[[4, 1]]` choose directions, and keep their axis;
+    `top` and `take` choose filters.
 
     The methods that take x, the layer's input, are differentiable in x, and treat the spectrum as a
-    constant. Their shapes are given for a convolution; a dense layer's have no H and W.
+    constant.
 
     Attributes:
         eigenvalues: [m, r], at first by falling magnitude.
-        directions: [m, C_out] or [m, C_out, h, w]; None stands for one per output channel.
+        vectors: [m, r, D]: each filter, flattened, and then its offset if the layer has biases.
+        directions: [m, C_out] or [m, C_out, h, w], on the layer's own output; None stands for one
+            per output channel.
         residual: whether the layer adds its input.
+        precise: the eigenvalues and vectors in float64 if the layer's weights differ widely in
+            size, since its terms can then be far larger than their sum; otherwise None.
+        linear: [m, C_in, K_h, K_w], the residual as one filter for each direction, if directions
+            have extent or maps were folded in; otherwise None.
+        constants: [m], what the biases of folded maps add to each direction, or None.
         is_hand_made: whether it was built, or changed with `dataclasses.replace`, by other code
             than `decompose`. Its filters then need not be eigenvectors, so `attribute` and `patch`
             check them less strictly.
@@ -54,17 +62,14 @@ class Spectrum(Displayed):
         Spectrum(filters=[16, 2, 8, 3, 3], dtype=torch.float32)
     """
 
-    eigenvalues: Tensor  # [m, r]
-    vectors: Tensor  # [m, r, D]: each filter, flattened, and then its offset if there are biases
-    directions: Tensor | None  # [m, C_out] or [m, C_out, h, w]; None is one per output channel
+    eigenvalues: Tensor
+    vectors: Tensor
+    directions: Tensor | None
     patches: Patches
     residual: bool
-    # The eigenvalues and vectors in float64, if the layer's weights differ widely in size. Their
-    # terms can then be far larger than their sum.
     precise: tuple[Tensor, Tensor] | None = None
-    # What `reconstruct` adds to the product, if directions have extent or maps were folded in:
-    linear: Tensor | None = None  # [m, C_in, K_h, K_w]: the residual, as one filter a direction
-    constants: Tensor | None = None  # [m]: the share of the maps' biases
+    linear: Tensor | None = None
+    constants: Tensor | None = None
     # No argument sets it, so `dataclasses.replace` resets it.
     is_hand_made: bool = field(default=True, init=False)
 
@@ -139,11 +144,26 @@ class Spectrum(Displayed):
         return self._select(rows, **chosen)
 
     def top(self, k: int) -> "Spectrum":
-        """The first k filters of each direction, or all if there are fewer."""
+        """The spectrum with the first k filters of each direction, or all if there are fewer.
+
+        Example:
+            >>> spectrum = bconv.decompose(bconv.BConv2D(3, 8, 3), torch.randn(4, 8))
+            >>> spectrum.top(2).eigenvalues.shape
+            torch.Size([4, 2])
+        """
         return self._select((slice(None), slice(as_count("k", k))))
 
     def take(self, indices: Indices) -> "Spectrum":
-        """The filters at `indices`: [k] for all directions alike, or [m, k]."""
+        """The spectrum with only some filters of each direction.
+
+        Args:
+            indices: the filters' numbers: [k] for all directions alike, or [m, k].
+
+        Example:
+            >>> spectrum = bconv.decompose(bconv.BConv2D(3, 8, 3), torch.randn(4, 8))
+            >>> spectrum.take([0, 5, -1]).eigenvalues.shape
+            torch.Size([4, 3])
+        """
         columns = as_filter_indices("indices", indices, self.eigenvalues)
         rows = torch.arange(len(self), device=columns.device)[:, None]
         return self._select((rows, columns))
@@ -208,11 +228,29 @@ class Spectrum(Displayed):
         return values, vectors
 
     def extremes(self) -> Tensor:
-        """[m, 2]: the indices of the highest and of the lowest eigenvalue."""
+        """The indices of each direction's highest and lowest eigenvalue, [m, 2].
+
+        Example:
+            >>> spectrum = bconv.decompose(bconv.BConv2D(3, 8, 3), torch.randn(4, 8))
+            >>> spectrum.take(spectrum.extremes()).eigenvalues[0].sign()
+            tensor([ 1., -1.]...)
+        """
         return torch.stack([self.eigenvalues.argmax(1), self.eigenvalues.argmin(1)], 1)
 
     def activations(self, x: Tensor) -> Tensor:
-        """[N, m, r, H, W]: filter ∗ x + offset, with the layer's stride, padding and dilation."""
+        """Each filter's response, filter ∗ x + offset, with the layer's stride and padding.
+
+        Args:
+            x: the layer's input, [N, C_in, H, W] or [..., in_features].
+
+        Returns:
+            [N, m, r, H′, W′], at the size of the layer's output; or [..., m, r].
+
+        Example:
+            >>> spectrum = bconv.decompose(bconv.BConv2D(3, 8, 3), torch.randn(4, 8))
+            >>> spectrum.activations(torch.randn(2, 3, 7, 7)).shape
+            torch.Size([2, 4, 16, 5, 5])
+        """
         x = self.patches.as_input(x, self.vectors)
         axis = self.patches.channel_axis
         # Finding the span costs as much as 2·r patches.
@@ -231,7 +269,19 @@ class Spectrum(Displayed):
         return responses.unflatten(axis, self.eigenvalues.shape)
 
     def contributions(self, x: Tensor) -> Tensor:
-        """[N, m, r, H, W]: λ · activation². Their sum over r is the product along the direction."""
+        """Each filter's λ · activation². A direction's add up to the product along it.
+
+        Args:
+            x: the layer's input, [N, C_in, H, W] or [..., in_features].
+
+        Returns:
+            A tensor of the shape of `activations(x)`.
+
+        Example:
+            >>> layer, x = bconv.FCBilinear(5, 3), torch.randn(2, 5)
+            >>> torch.allclose(bconv.decompose(layer).contributions(x).sum(2), layer(x), atol=1e-5)
+            True
+        """
         x = self.patches.as_input(x, self.vectors)
         if self.precise and x.dtype != torch.float64:
             return self.to(torch.float64).contributions(x.double()).to(x.dtype)
@@ -241,7 +291,20 @@ class Spectrum(Displayed):
         )
 
     def reconstruct(self, x: Tensor) -> Tensor:
-        """[N, m, H, W]: the output along each direction, a residual and folded maps included."""
+        """The output along each direction, from these filters, a residual and any folded maps.
+
+        Args:
+            x: the layer's input, [N, C_in, H, W] or [..., in_features].
+
+        Returns:
+            [N, m, H′, W′], at the size of the layer's output; or [..., m].
+
+        Example:
+            >>> layer, head, x = bconv.FCBilinear(5, 8), torch.randn(3, 8), torch.randn(2, 5)
+            >>> rebuilt = bconv.decompose(layer, head).reconstruct(x)
+            >>> torch.allclose(rebuilt, layer(x) @ head.T, atol=1e-4)
+            True
+        """
         x = self.patches.as_input(x, self.vectors)
         axis = self.patches.channel_axis
         if not self.eigenvalues.numel():
@@ -268,7 +331,15 @@ class Spectrum(Displayed):
         return y + torch.einsum("mc,...chw->...mhw", self.directions, x)
 
     def effective_rank(self) -> Tensor:
-        """[m]: exp of the entropy of `|λ| / Σ|λ|`, or 0 where all are zero. Differentiable."""
+        """About how many filters matter along each direction: [m], and differentiable.
+
+        It is the exponential of the entropy of `|λ| / Σ|λ|`, or 0 where all λ are zero.
+
+        Example:
+            >>> spectrum = bconv.decompose(bconv.BConv2D(3, 8, 3), torch.randn(4, 8))
+            >>> spectrum.top(1).effective_rank().tolist()
+            [1.0, 1.0, 1.0, 1.0]
+        """
         sizes = self.eigenvalues.abs()
         total = sizes.sum(1, keepdim=True)
         shares = sizes / total.where(total > 0, 1)
@@ -276,11 +347,19 @@ class Spectrum(Displayed):
         return entropy.exp() * (total[:, 0] > 0)
 
     def detach(self) -> "Spectrum":
-        """Cut loose from the layer's autograd graph."""
+        """The same spectrum, with eigenvalues that carry no gradient."""
         return self._replace(eigenvalues=self.eigenvalues.detach())
 
     def to(self, target: torch.device | torch.dtype | str) -> "Spectrum":
-        """On another device, or in another dtype. Float64 shows all digits of a `precise` copy."""
+        """The spectrum on another device, or in another dtype.
+
+        Args:
+            target: a device or a floating-point dtype. Float64 shows all digits of `precise`.
+
+        Example:
+            >>> bconv.decompose(bconv.FCBilinear(5, 3)).to(torch.float64)
+            Spectrum(filters=[3, 2, 5], dtype=torch.float64)
+        """
         if isinstance(target, torch.dtype) and not target.is_floating_point:
             raise TypeError(f"a spectrum needs a floating-point dtype; got {target}")
         values, vectors = self.eigenvalues.to(target), self.vectors.to(target)
@@ -294,7 +373,7 @@ class Spectrum(Displayed):
         return self._replace(eigenvalues=values, vectors=vectors, precise=precise, **moved)
 
     def save(self, path: FilePath) -> None:
-        """Writes a safetensors file. A failed save leaves an older file whole."""
+        """Writes a safetensors file at `path`. A failed save leaves an older file whole."""
         patches = asdict(self.patches)
         # Releases before 0.4.0 refuse this key, so it stays in just the files they would misread.
         is_spatial = self.directions is not None and self.directions.dim() == 4
@@ -307,7 +386,7 @@ class Spectrum(Displayed):
 
     @staticmethod
     def load(path: FilePath) -> "Spectrum":
-        """The spectrum that `save` wrote, on the CPU."""
+        """The spectrum that `save` wrote at `path`, on the CPU. Loading runs no code."""
         tensors, metadata = FORMAT.load(path)
         try:
             layer = json.loads(metadata["layer"])

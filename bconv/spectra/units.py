@@ -1,11 +1,14 @@
-"""Pairs of filters as product units: λ₊f₊² − |λ₋|f₋² = (p + n)(p − n), p = √λ₊ f₊, n = √|λ₋| f₋."""
+"""Turns pairs of eigenfilters into the units of a bilinear layer.
+
+λ₊f₊² − |λ₋|f₋² = (p + n)(p − n), with p = √λ₊ f₊ and n = √|λ₋| f₋.
+"""
 
 import torch
 from torch import Tensor
 
 
 def units_needed(eigenvalues: Tensor) -> Tensor:
-    """For each direction."""
+    """[m]: for each direction, the number of eigenvalues of the commoner sign."""
     return torch.maximum((eigenvalues > 0).sum(1), (eigenvalues < 0).sum(1))
 
 

@@ -15,7 +15,7 @@ def test_moments_in_parts_and_in_batches(make, count, monkeypatch):
     layer = make()
     x, spectrum = some_input(layer) + 1, decompose(layer, some_directions(layer, count))
     values = spectrum.contributions(x).double().movedim(0, -1).flatten(2)
-    monkeypatch.setattr(data, "PART", 1)
+    monkeypatch.setattr(data, "CHUNK_VALUES", 1)
     for given in (x, (batch for batch in (x[:1], x[:0], x[1:]))):
         means, variances = spectrum.moments(given)
         assert_close(means, values.mean(2))

@@ -1,4 +1,4 @@
-"""`fuse`, which speeds up a model and leaves its code alone."""
+"""Holds `fuse`, which speeds up a model and leaves its code alone."""
 
 import textwrap
 

@@ -1,4 +1,4 @@
-"""A deep copy of a model, as it is in use."""
+"""Makes the deep copy of a model that `fuse` returns."""
 
 import copy
 import inspect
@@ -16,6 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def copy_of(model: Model) -> Model:
+    """Like `copy.deepcopy`, but hooks, closures and parameters' attributes follow the copy."""
     # deepcopy drops a parameter's attributes and gradient hooks, so they are copied beside it.
     extras = [(p, vars(p) | internals.gradient_hooks(p)) for p in model.parameters()]
     memo: dict[int, Any] = {}
@@ -41,7 +42,7 @@ def copy_of(model: Model) -> Model:
 
 
 class _Detaching(TorchFunctionMode):
-    """torch refuses to copy a computed tensor, such as a pruned weight or a kept activation."""
+    """Detaches the computed tensors that torch refuses to copy, such as a pruned weight."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
@@ -50,7 +51,7 @@ class _Detaching(TorchFunctionMode):
 
 
 def _uncopyable(value: Any, memo: dict[int, Any]) -> Iterator[Any]:
-    """Among the value and its items. What is in `memo` is passed over."""
+    """Yields the value, or those of its items, that cannot be copied and are not in `memo`."""
     if isinstance(value, (dict, list, tuple)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _uncopyable(item, memo)

@@ -1,4 +1,4 @@
-"""One call of torch's convolution or max-pool, on the kernels."""
+"""Runs one call of torch's convolution or max-pool on the kernels."""
 
 import functools
 import os
@@ -67,7 +67,7 @@ class Pooling(NamedTuple):
 
 
 def prepared(kind: Any, tensors: Tensors, options: tuple[Any, ...]) -> Prepared | None:
-    """None if the call is bad, or torch is faster."""
+    """The call's plan on the kernels, or None if the call is bad or torch is faster."""
     try:
         found = find(kind, tensors, options)
     except (TypeError, ValueError):
@@ -99,7 +99,7 @@ def geometry_of(conv: nn.Conv2d) -> tuple[Any, ...]:
 
 
 def convolution(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Any) -> Convolution | None:
-    """None for a call that is left to torch."""
+    """The layer's call for the kernels, or None if it is left to torch."""
     if not _suits_kernels(x, weight, bias):
         return None
     if conv.padding_mode == "zeros":
@@ -119,7 +119,7 @@ def window_of(pool: nn.MaxPool2d) -> tuple[int, int, int] | str:
 
 
 def pooling(pool: nn.MaxPool2d, x: Tensor) -> Pooling | None:
-    """None for a call that is left to torch."""
+    """The layer's call for the kernels, or None if it is left to torch."""
     if not _suits_kernels(x):
         return None
     window = window_of(pool)
@@ -135,7 +135,7 @@ def layout_of(*tensors: Tensor) -> torch.memory_format:
 
 
 def _laid_out(y: Tensor, *tensors: Tensor) -> Tensor:
-    """The user's `view` of it must work. The kernels choose otherwise for one channel, say."""
+    """y in the layout that torch would give it, so that the user's `view` of it works."""
     if torch.compiler.is_compiling() or y.dim() != 4:
         return y
     layout = layout_of(*tensors)

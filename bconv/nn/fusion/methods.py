@@ -1,4 +1,4 @@
-"""The methods that `fuse` sets on a module's instance, in front of its class's."""
+"""Defines the methods that `fuse` sets on a module's instance, where they hide its class's."""
 
 import contextlib
 import inspect
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from bconv import internals
 from bconv.nn.fusion import layers
+from bconv.nn.fusion.matcher import ProductMatcher, may_begin_a_product, may_fuse
 from bconv.nn.fusion.migration import rename_pairs
-from bconv.nn.fusion.watch import Watch, may_begin_a_product, may_fuse
 from bconv.ops.gpu.device import is_capturing
 
-# Each of `Methods`' own, and the method of torch's that it stands in front of.
+# Each method of `Methods`, and the method of torch's that it replaces.
 REPLACED = {
     "convolve": "_conv_forward",
     "pool": "forward",
@@ -24,22 +24,25 @@ REPLACED = {
     "reduce": "__reduce_ex__",
     "replicate": "_replicate_for_data_parallel",
 }
-# Watching costs microseconds at each torch call, so a module that fused nothing rests this long.
-RESTING_CALLS = 256
+# Matching costs microseconds at each torch call, so after a miss it is off for this many calls.
+BACKOFF_CALLS = 256
 _MOST_SHAPES = 64
 
 
 class Methods:
-    """It refers to its module weakly, so that a model is freed as soon as it is dropped."""
+    """The replacement methods of one fused module, and what they have learnt about its inputs.
+
+    It refers to the module weakly, so that a model is freed as soon as it is dropped.
+    """
 
     def __init__(self, module: nn.Module, names: Sequence[str]) -> None:
         self.module: Any = weakref.ref(module)
         self.names = tuple(names)
         # A pool has no weights to free, and the user may hold nothing but its `forward`.
-        self.kept = module if "pool" in names else None
-        # For each kind of input: whether the kernels take a layer's call, and how long to rest.
-        self.verdicts: dict[Hashable, bool] = {}
-        self.rests: dict[Hashable, int] = {}
+        self.strong_reference = module if "pool" in names else None
+        # For each kind of input: whether the kernels take the call, and how long matching is off.
+        self.uses_kernels: dict[Hashable, bool] = {}
+        self.backoffs: dict[Hashable, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Methods, (self.module(), self.names)
@@ -57,14 +60,17 @@ class Methods:
         return type(pool).forward(pool, input) if y is None else y
 
     def _on_kernels(self, describe: Any, layer: nn.Module, *tensors: Any) -> Tensor | None:
-        """`describe` makes a call of the layer and its tensors. None leaves that to torch."""
+        """The layer's output from the kernels, or None to leave the call to torch.
+
+        `describe` is `layers.convolution` or `layers.pooling`.
+        """
         if layer is not self.module():
             return None
         if torch.compiler.is_compiling():  # a test of the size would bound its dynamic shapes
             call = describe(layer, *tensors)
             return None if call is None else call.run()
         if modes := internals.function_modes():
-            if not _is_watch(modes):  # the user's own mode must see torch's call
+            if not _is_matcher(modes):  # the user's own mode must see torch's call
                 return None
             with internals.no_torch_function():
                 if may_begin_a_product(layer, tensors) and (call := describe(layer, *tensors)):
@@ -74,37 +80,37 @@ class Methods:
         if layers.is_small(layer, *tensors):
             return None
         key = layers.signature_of(tensors[0])
-        verdict = self.verdicts.get(key)
-        if verdict is False:
+        uses_kernels = self.uses_kernels.get(key)
+        if uses_kernels is False:
             return None
         call = describe(layer, *tensors)
-        is_new = verdict is None and key is not None
+        is_new = uses_kernels is None and key is not None
         if is_new and not (internals.is_watched(tensors) or is_capturing(tensors[0].device)):
-            verdict = call is not None and call.has_kernels()
-            _remember(self.verdicts, key, verdict)
-        return None if call is None or verdict is False else call.run()
+            uses_kernels = call is not None and call.has_kernels()
+            _remember(self.uses_kernels, key, uses_kernels)
+        return None if call is None or uses_kernels is False else call.run()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Watches the module's call for products, or lets an outer module's watch do so."""
+        """Calls the module under a `ProductMatcher`: its own, or that of an outer module."""
         module = self._receiver()
         call = getattr(type(module), REPLACED["call"])
         if torch.compiler.is_compiling() or internals.compiler_callback() is not None:
             return call(module, *args, **kwargs)
         x, modes = args[0] if args else None, internals.function_modes()
-        if modes and not _is_watch(modes):
+        if modes and not _is_matcher(modes):
             return call(module, *args, **kwargs)
         key = type(x) is Tensor and not x.is_nested and x.shape, torch.is_grad_enabled()
-        if rest := self.rests.get(key):
-            self.rests[key] = rest - 1
-        if rest or not may_fuse(()):
+        if remaining := self.backoffs.get(key):
+            self.backoffs[key] = remaining - 1
+        if remaining or not may_fuse(()):
             return call(module, *args, **kwargs)
-        watch = modes[0] if modes else Watch()
-        before = watch.products
-        with contextlib.nullcontext() if modes else watch:
+        matcher = modes[0] if modes else ProductMatcher()
+        before = matcher.products
+        with contextlib.nullcontext() if modes else matcher:
             result = call(module, *args, **kwargs)
-        if watch.products == before:
-            _remember(self.rests, key, RESTING_CALLS)
-        watch.products = before  # an outer module has no need to watch for these
+        if matcher.products == before:
+            _remember(self.backoffs, key, BACKOFF_CALLS)
+        matcher.products = before  # an outer module has no need to look for these
         return result
 
     def load(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -113,7 +119,7 @@ class Methods:
         getattr(type(module), REPLACED["load"])(module, state_dict, prefix, *args, **kwargs)
 
     def reduce(self, protocol: int) -> tuple[Any, ...]:
-        """Gives a copy methods of its own. A shallow one would share these."""
+        """Gives a copy or a pickle its own methods. A shallow copy would share these."""
         module = self._receiver()
         make, arguments, state, *rest = getattr(type(module), REPLACED["reduce"])(module, protocol)
         if isinstance(state, dict):
@@ -166,8 +172,8 @@ internals.start_no_graph(Methods.pool, nor_within=True)
 internals.start_no_graph(Methods._receiver, nor_within=True)
 
 
-def _is_watch(modes: Sequence[Any]) -> bool:
-    return len(modes) == 1 and isinstance(modes[0], Watch)
+def _is_matcher(modes: Sequence[Any]) -> bool:
+    return len(modes) == 1 and isinstance(modes[0], ProductMatcher)
 
 
 def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
@@ -185,7 +191,7 @@ def install(module: nn.Module, names: Sequence[str]) -> nn.Module:
 
 
 def rebuilt(make: Any, arguments: tuple[Any, ...], names: Sequence[str]) -> nn.Module:
-    """Pickles of fused models name this function."""
+    """Unpickles a fused module. Stored pickles name this function, so it must keep its name."""
     return install(make(*arguments), names)
 
 

@@ -1,4 +1,4 @@
-"""Products whose gradient takes a shortcut past their factors.
+"""Computes fused products, whose gradient takes a shortcut past their factors.
 
 Every tensor that the user's code gets holds its values, and has the place in autograd's graph that
 it would have had. A product has further edges, straight to what its factors were made of, and its
@@ -25,20 +25,21 @@ from bconv.ops.reference.call import Tensors
 from bconv.ops.reference.conv import ConvCall
 
 
-class Hidden:
+class Temporary:
     """A tensor that the user's code has only passed on to the next step of a product.
 
-    With a `layout`, it is a part of the kernel's buffer until it is revealed.
+    It escapes when the code does anything else with it. With a `layout`, it is a part of the
+    kernel's buffer until then.
     """
 
     def __init__(self, tensor: Tensor, layout: torch.memory_format | None = None) -> None:
-        self.tensor, self.layout, self.is_revealed = weakref.ref(tensor), layout, False
+        self.tensor, self.layout, self.has_escaped = weakref.ref(tensor), layout, False
 
-    def reveal(self) -> None:
+    def escape(self) -> None:
         tensor = self.tensor()
-        if tensor is None or self.is_revealed:
+        if tensor is None or self.has_escaped:
             return
-        self.is_revealed = True
+        self.has_escaped = True
         if self.layout is not None:
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = tensor.data.clone(memory_format=self.layout)
@@ -68,7 +69,7 @@ class Pair:
         return cls(first, tensors, prepared)
 
     def writes_branches(self) -> bool:
-        """A GPU's plan for inference has no place for them."""
+        """Whether the kernel also writes the two branches. A GPU's plan for inference does not."""
         return self.prepared.plan.saves and (self.prepared.training or self.first.x.is_cpu)
 
     def compute(self) -> None:
@@ -79,22 +80,22 @@ class Pair:
             prepared.plan.forward(self.tensors, self.out, self.saved)
 
     def branch(self, number: int) -> Tensor:
-        """Of the computed pair, with a version counter of its own."""
+        """Branch 0 or 1 of the computed pair, with a version counter of its own."""
         assert self.saved is not None
         tensors = (self.tensors[0], self.tensors[1 + number], self.tensors[3 + number])
         needs = [t is not None and t.requires_grad for t in tensors]
         derivative = functools.partial(_branch_gradients, self.prepared.rebuild, needs)
-        return _placed(self.saved.chunk(2, 1)[number].data, tensors, derivative, tensors)
+        return _with_backward(self.saved.chunk(2, 1)[number].data, tensors, derivative, tensors)
 
-    def product(self, u: Tensor, v: Tensor, hidden: Sequence[Hidden]) -> Tensor:
+    def product(self, u: Tensor, v: Tensor, temporaries: Sequence[Temporary]) -> Tensor:
         if self.out is None and self.writes_branches():
             self.compute()  # as later calls will, so that they all round alike
         out = _into_recycled(torch.mul, u, v) if self.out is None else self.out
         out, self.out = out.contiguous(memory_format=self.layout), None
-        derivative = functools.partial(_product_gradients, self.prepared, hidden)
-        return _placed(out, (u, v, *self.tensors), derivative, (self.saved, *self.tensors))
+        derivative = functools.partial(_product_gradients, self.prepared, temporaries)
+        return _with_backward(out, (u, v, *self.tensors), derivative, (self.saved, *self.tensors))
 
-    def plus_input(self, product: Tensor, hidden: Sequence[Hidden]) -> Tensor | None:
+    def plus_input(self, product: Tensor, temporaries: Sequence[Temporary]) -> Tensor | None:
         x = self.first.x
         if x is not self.tensors[0] or (x.shape, x.stride()) != (product.shape, product.stride()):
             return None
@@ -102,16 +103,18 @@ class Pair:
         if prepared is None or prepared.plan.saves != self.prepared.plan.saves:
             return None
         out = _into_recycled(torch.add, product, x)
-        derivative = functools.partial(_sum_gradients, prepared, hidden)
-        return _placed(out, (product, *self.tensors), derivative, (self.saved, *self.tensors))
+        derivative = functools.partial(_sum_gradients, prepared, temporaries)
+        return _with_backward(
+            out, (product, *self.tensors), derivative, (self.saved, *self.tensors)
+        )
 
 
 def product_of_halves(
-    whole: Tensor, axis: int, halves: Sequence[Tensor], hidden: Sequence[Hidden]
+    whole: Tensor, axis: int, halves: Sequence[Tensor], temporaries: Sequence[Temporary]
 ) -> Tensor:
-    """Its backward pass writes both halves' gradients in place, where torch would join them."""
-    derivative = functools.partial(_halves_gradients, axis, hidden)
-    return _placed(_into_recycled(torch.mul, *halves), (*halves, whole), derivative, [whole])
+    """Multiplies two halves. The backward pass writes one gradient, where torch would join two."""
+    derivative = functools.partial(_halves_gradients, axis, temporaries)
+    return _with_backward(_into_recycled(torch.mul, *halves), (*halves, whole), derivative, [whole])
 
 
 def _into_recycled(operation: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
@@ -119,7 +122,7 @@ def _into_recycled(operation: Callable[..., Tensor], a: Tensor, b: Tensor) -> Te
         return operation(a, b, out=recycled(torch.empty_like(a)))
 
 
-def _placed(
+def _with_backward(
     out: Tensor, inputs: Tensors, derivative: Callable[..., Tensors], saved: Tensors
 ) -> Tensor:
     """`out`, as a function of `inputs`. `derivative` takes its gradient, then the `saved`."""
@@ -141,14 +144,16 @@ class _Fused(torch.autograd.Function):
         return None, None, *ctx.derivative(grad, *ctx.saved_tensors)
 
 
-def _is_revealed(hidden: Sequence[Hidden]) -> bool:
-    """One that is alive counts too: the code that holds it may differentiate while it runs."""
-    return any(each.is_revealed or each.tensor() is not None for each in hidden)
+def _any_escaped(temporaries: Sequence[Temporary]) -> bool:
+    """Whether any has escaped or is still alive, so that the user's code may differentiate it."""
+    return any(each.has_escaped or each.tensor() is not None for each in temporaries)
 
 
-def _factor_gradients(grad: Tensor, hidden: Sequence[Hidden], values: Sequence[Tensor]) -> Tensors:
+def _factor_gradients(
+    grad: Tensor, temporaries: Sequence[Temporary], values: Sequence[Tensor]
+) -> Tensors:
     if torch.is_grad_enabled():  # a second derivative may be asked of the user's own factors
-        kept = [each.tensor() for each in hidden]
+        kept = [each.tensor() for each in temporaries]
         values = [
             v if t is None or internals.version(t) else t for t, v in zip(kept, values, strict=True)
         ]
@@ -163,9 +168,13 @@ def _branch_gradients(rebuild: Any, needs: Sequence[bool], grad: Tensor, *tensor
 
 
 def _product_gradients(
-    prepared: Prepared, hidden: Sequence[Hidden], grad: Tensor, saved: Tensor | None, *tensors: Any
+    prepared: Prepared,
+    temporaries: Sequence[Temporary],
+    grad: Tensor,
+    saved: Tensor | None,
+    *tensors: Any,
 ) -> Tensors:
-    if not _is_revealed(hidden):
+    if not _any_escaped(temporaries):
         return None, None, *prepared.gradients(tensors, grad, saved)
     if saved is None or torch.is_grad_enabled():
         call = prepared.rebuild(tensors)
@@ -174,22 +183,28 @@ def _product_gradients(
             values: Sequence[Tensor] = [conv2d(call.x, *pair, *call[5:9]) for pair in pairs]
     else:
         values = saved.chunk(2, 1)
-    return *_factor_gradients(grad, hidden, values), *[None] * len(tensors)
+    return *_factor_gradients(grad, temporaries, values), *[None] * len(tensors)
 
 
 def _sum_gradients(
-    prepared: Prepared, hidden: Sequence[Hidden], grad: Tensor, saved: Tensor | None, *tensors: Any
+    prepared: Prepared,
+    temporaries: Sequence[Temporary],
+    grad: Tensor,
+    saved: Tensor | None,
+    *tensors: Any,
 ) -> Tensors:
-    if _is_revealed(hidden):
+    if _any_escaped(temporaries):
         return grad, grad, *[None] * (len(tensors) - 1)
     return None, *prepared.gradients(tensors, grad, saved)
 
 
-def _halves_gradients(axis: int, hidden: Sequence[Hidden], grad: Tensor, whole: Tensor) -> Tensors:
+def _halves_gradients(
+    axis: int, temporaries: Sequence[Temporary], grad: Tensor, whole: Tensor
+) -> Tensors:
     values = whole.chunk(2, axis)
     is_usual = not (torch.is_grad_enabled() or internals.is_watched([grad]))
-    if _is_revealed(hidden) or not (is_usual and internals.has_memory(grad)):
-        return *_factor_gradients(grad, hidden, values), None
+    if _any_escaped(temporaries) or not (is_usual and internals.has_memory(grad)):
+        return *_factor_gradients(grad, temporaries, values), None
     joined = recycled(torch.empty_like(whole))
     for out, other in zip(joined.chunk(2, axis), reversed(values), strict=True):
         torch.mul(grad, other, out=out)

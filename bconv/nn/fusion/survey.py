@@ -1,4 +1,4 @@
-"""Which of `Methods`' methods each module gets, and why the other layers are left."""
+"""Decides which replacement methods each module gets, and says why other layers get none."""
 
 import collections
 import inspect
@@ -23,7 +23,7 @@ _UNWATCHABLE = (nn.MultiheadAttention, nn.TransformerEncoder, torch.jit.ScriptMo
 
 
 class Finding(NamedTuple):
-    """A line of the listing. It has the `method` that speeds the module up, or None."""
+    """A line of `fuse`'s listing, with the method that speeds the module up, or None."""
 
     method: str | None
     remark: str
@@ -78,7 +78,9 @@ def _products(module: nn.Module) -> Iterator[Finding]:
     shapes = collections.Counter(map(_shape, convs))
     remarks = {
         "products of two equal convolutions, if any, in": max(shapes.values()) > 1,
-        "products of two halves, if any, in": any(map(_may_cut, (module, *_called_layers(module)))),
+        "products of two halves, if any, in": any(
+            map(_may_split, (module, *_called_layers(module)))
+        ),
     }
     for remark in filter(remarks.get, remarks):
         if any(isinstance(m, _UNWATCHABLE) for m in module.modules()):
@@ -88,18 +90,19 @@ def _products(module: nn.Module) -> Iterator[Finding]:
 
 
 def _shape(conv: nn.Conv2d) -> str:
-    """Reading the weight could run a parametrisation, which may change its state."""
+    """A key for equal convolutions. It avoids the weight, which could run a parametrisation."""
     return repr((conv.in_channels, conv.out_channels, conv.kernel_size, geometry_of(conv)))
 
 
-def _may_cut(module: nn.Module) -> bool:
+def _may_split(module: nn.Module) -> bool:
     forward: Any = getattr(module, "forward", None)  # a scripted container has none
     code = getattr(inspect.unwrap(forward), "__code__", None)
     return code is not None and not {"chunk", "split"}.isdisjoint(code.co_names)
 
 
 def _has_own_code(module: nn.Module) -> bool:
-    """A class that pickles itself in its own way, as fx's graphs do, would trip over a method."""
+    """Whether its `forward` is the user's. A class with its own pickling, as fx's graphs have, does
+    not count, since it would trip over a method on the instance."""
     kind = type(module)
     is_torchs = (getattr(kind.forward, "__module__", None) or "").startswith("torch.nn.")
     return ("forward" in vars(module) or not is_torchs) and kind.__reduce__ is object.__reduce__

@@ -1,4 +1,4 @@
-"""A tensor that is an affine map of an earlier one, however it was cut, reshaped or permuted."""
+"""Describes a tensor as an affine map of an earlier one, however it was sliced or permuted."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ CONV_AXIS, DENSE_AXIS = -3, -1
 
 @dataclass(frozen=True)
 class Layout:
-    """For each element of a tensor, its channel and its position in a layer's output.
+    """A layout gives each element of a tensor its channel and its position in a layer's output.
 
     Both tensors have stride 0 along the axes that they do not vary on, so they are mostly tiny.
     """
@@ -26,7 +26,7 @@ class Layout:
 
     @staticmethod
     def of(shape: Sequence[int], axis: int, device: torch.device) -> "Layout":
-        """That of the output itself."""
+        """The layout of the output itself."""
         grid = list(shape)
         channel = torch.arange(grid.pop(axis), device=device).view(-1, *[1] * (-axis - 1))
         position = torch.arange(math.prod(grid), device=device).view(grid).unsqueeze(axis)
@@ -57,6 +57,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Affine:
+    """An affine map: a layer's filters, and where a tensor holds each value of their output."""
+
     filters: Filters
     layout: Layout
 

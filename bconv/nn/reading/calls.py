@@ -1,4 +1,4 @@
-"""A call that a `TorchFunctionMode` sees, under one name for all its spellings."""
+"""Gives each call that a `TorchFunctionMode` sees one name for all its spellings."""
 
 import functools
 import re
@@ -22,6 +22,8 @@ _SYNONYMS = {
 
 
 class Call:
+    """One call of a torch function, with its arguments and the tensor that it overwrites."""
+
     def __init__(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> None:
         self.func, self.args, self.kwargs = func, args, kwargs or {}
         spelling = getattr(func, "__name__", "")

@@ -1,4 +1,4 @@
-"""The weights of an affine map, as a convolution's. A dense layer is a 1×1 convolution."""
+"""Holds an affine map's weights as a convolution's. A dense layer is a 1×1 convolution."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ class NearMissError(Exception):
 
 
 class Axis(NamedTuple):
-    """Where a filter's taps lie along the rows, or along the columns."""
+    """A convolution's geometry along the rows, or along the columns."""
 
     size: int = 1
     stride: int = 1
@@ -57,7 +57,7 @@ def padding_option(axes: tuple[Axis, ...]) -> tuple[int, ...] | str | None:
 
 @dataclass(frozen=True)
 class Filters:
-    """Output channel c applies `weight[c]` to the input's channels from `first[c]` on."""
+    """A convolution's weights. Channel c applies `weight[c]` to the inputs from `first[c]` on."""
 
     weight: Tensor  # [C_out, width, K_h, K_w]
     bias: Tensor

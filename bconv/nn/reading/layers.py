@@ -1,4 +1,4 @@
-"""The torch calls that are layers, and the forms of their results."""
+"""Recognises the torch calls that are layers, and describes their results as affine maps."""
 
 import re
 from dataclasses import replace
@@ -11,13 +11,13 @@ from bconv.nn.reading.affine import CONV_AXIS, DENSE_AXIS, Affine, Layout
 from bconv.nn.reading.calls import Call
 from bconv.nn.reading.filters import Axis, Filters, NearMissError, padding_option
 from bconv.nn.reading.rules import RULES
-from bconv.nn.reading.values import Form, Forms, Padded, Source, Step
+from bconv.nn.reading.values import AffineForm, AffineForms, Padded, Source, Step
 from bconv.ops.checks import pair
 from bconv.ops.reference.conv import padding_amounts
 
 
 def weight_of(step: Step) -> Tensor | None:
-    """None if the call is not a layer."""
+    """The layer's weight, or None if the call is not a layer."""
     if re.fullmatch(r"linear|conv(_transpose)?\dd", step.call.name):
         return step.call.bind("input", "weight")[1]
     tensors = [tensor for tensor in step.call.tensors() if tensor.is_floating_point()]
@@ -30,7 +30,7 @@ def weight_of(step: Step) -> Tensor | None:
     return next(iter(constants), None)
 
 
-def layer_forms(step: Step, weight: Tensor, module: str) -> Forms:
+def layer_forms(step: Step, weight: Tensor, module: str) -> AffineForms:
     """The result as a map of the layer's input, and of what that is a map of."""
     call = step.call
     x, _, bias = call.bind("input", "weight", "bias")
@@ -51,7 +51,7 @@ def layer_forms(step: Step, weight: Tensor, module: str) -> Forms:
                 axes, (x, value, _, mode, padder) = wider, value.padded
     axis = CONV_AXIS if call.name == "conv2d" else DENSE_AXIS
     output = (step.result.shape, axis, x.device)
-    own = Form(
+    own = AffineForm(
         x.clone(),  # the model may overwrite x before the product
         lambda: Affine(Filters.of(weight, bias, groups, axes, mode), Layout.of(*output)),
         (weight.dtype, step.result.dtype),

@@ -1,4 +1,4 @@
-"""The names of layers and products, which `find_bilinear`, `attribute` and `patch` share."""
+"""Names layers and products alike for `find_bilinear`, `attribute` and `patch`."""
 
 from collections import Counter
 from collections.abc import Sequence

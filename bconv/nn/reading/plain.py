@@ -1,4 +1,4 @@
-"""Whether a call of an `nn.Conv2d` or `nn.Linear` does what its weights say, and no more."""
+"""Checks that a call of an `nn.Conv2d` or `nn.Linear` does what its weights say, and no more."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def is_plain(layer: nn.Conv2d | nn.Linear) -> bool:
             twin = _twin(layer)
         if twin.weight.is_meta:
             return True
-        x = _some_input(twin)
+        x = _sample_input(twin)
         try:
             said = _read(twin, x)
             with left_as_found(layer):
@@ -50,7 +50,7 @@ def _twin(layer: nn.Conv2d | nn.Linear) -> nn.Conv2d | nn.Linear:
     return twin
 
 
-def _some_input(layer: nn.Conv2d | nn.Linear) -> Tensor:
+def _sample_input(layer: nn.Conv2d | nn.Linear) -> Tensor:
     shape = [2, layer.weight.shape[1] * getattr(layer, "groups", 1)]
     if isinstance(layer, nn.Conv2d):
         padding = (0, 0) if isinstance(layer.padding, str) else layer.padding

@@ -1,4 +1,4 @@
-"""A multiplication in a watched run: its name, and its factors' filters or why it has none."""
+"""Describes a multiplication in a watched run: its name, and its factors' filters if any."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from bconv import internals
 from bconv.nn.reading.affine import Layout, paired
 from bconv.nn.reading.filters import Filters, NearMissError
 from bconv.nn.reading.names import product_name
-from bconv.nn.reading.values import Form, Value, shared_forms
+from bconv.nn.reading.values import AffineForm, Value, shared_forms
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,17 @@ class Product:
     scopes: list[tuple[int, str]]  # the modules that are running, with their depths in the stack
 
     @property
-    def forms(self) -> tuple[Form, Form] | None:
+    def forms(self) -> tuple[AffineForm, AffineForm] | None:
         return next(iter(shared_forms(*self.factors).values()), None)
 
     @property
     def layers(self) -> list[str]:
         """The names of the factors' last layers. A factor that is the other's input has none."""
         a, b = self.factors
-        trails = [value.trail for value, other in ((a, b), (b, a)) if not value.is_source_of(other)]
-        return list(dict.fromkeys(trail.layer for trail in trails if trail))
+        origins = [
+            value.origin for value, other in ((a, b), (b, a)) if not value.is_source_of(other)
+        ]
+        return list(dict.fromkeys(origin.layer for origin in origins if origin))
 
     @property
     def name(self) -> str:
@@ -42,7 +44,7 @@ class Product:
         a, b = self.factors
         return a if a.number == b.number else None
 
-    def read(self) -> tuple[Form, Filters, Filters, Layout]:
+    def read(self) -> tuple[AffineForm, Filters, Filters, Layout]:
         """What the factors read, their filters, and where the result holds the layer's output."""
         if self.forms is None:
             raise NearMissError(self._obstacles())
@@ -52,16 +54,16 @@ class Product:
 
     def _obstacles(self) -> str:
         reasons = [
-            f"the {which} factor passes through {', then '.join(value.trail.obstacles)}"
+            f"the {which} factor passes through {', then '.join(value.origin.obstacles)}"
             for which, value in zip(("first", "second"), self.factors, strict=True)
-            if value.trail and value.trail.obstacles
+            if value.origin and value.origin.obstacles
         ]
         return "; ".join(reasons) or "the factors read different inputs"
 
 
 @dataclass(frozen=True)
 class Site:
-    """What tells a bilinear product from the others, also in a later run."""
+    """A site identifies a bilinear product by its name and weights, also in a later run."""
 
     product: str
     geometry: tuple[object, ...]
@@ -69,14 +71,14 @@ class Site:
     modules: frozenset[str]
 
     @staticmethod
-    def of(product: str, form: Form, u: Filters, v: Filters) -> "Site":
+    def of(product: str, form: AffineForm, u: Filters, v: Filters) -> "Site":
         patch = torch.arange(u.weight[0].numel(), device=u.weight.device).cos()
         with torch.no_grad(), internals.no_autocast():
             parts = [t for f in (u, v) for t in (f.weight.flatten(1) @ patch.to(f.weight), f.bias)]
         geometry = (u.weight.shape, u.inputs, u.axes, u.padding_mode)
         return Site(product, geometry, torch.cat(parts).to("cpu", torch.complex128), form.modules)
 
-    def among(self, sites: Mapping[str, "Site"], tolerance: float) -> str | None:
+    def nearest_in(self, sites: Mapping[str, "Site"], tolerance: float) -> str | None:
         """The name of the nearest, if it is within this relative distance."""
         distances = {
             name: float((site.fingerprint - self.fingerprint).norm())

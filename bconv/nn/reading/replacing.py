@@ -19,7 +19,7 @@ from bconv.nn.reading.watching import watching
 Replacement = Callable[[Tensor], Tensor]
 
 # A site moves by less than this when its model is cast to bfloat16.
-RECOGNISED = 2e-2
+SITE_TOLERANCE = 2e-2
 
 
 @contextlib.contextmanager
@@ -29,7 +29,10 @@ def replacing(
     sites: Mapping[str, Site],
     near_misses: Collection[str],
 ) -> Iterator[None]:
-    """An edit that is passed over would look like one without an effect, so that is an error."""
+    """Implements `BilinearLayers.replace`.
+
+    An edit that is passed over would look like one without an effect, so that is an error.
+    """
     products = {sites[name].product for name in layers}
     modules = {path for name in layers for path in sites[name].modules}
     called: set[str] = set()
@@ -40,7 +43,7 @@ def replacing(
             return None
         try:
             form, u, v, layout = product.read()
-            name = Site.of(product.name, form, u, v).among(sites, RECOGNISED)
+            name = Site.of(product.name, form, u, v).nearest_in(sites, SITE_TOLERANCE)
             if name is None:
                 raise NearMissError("its weights have changed; call find_bilinear again")
         except NearMissError as why:

@@ -1,4 +1,4 @@
-"""Which torch calls keep a tensor an affine map, and how they change the map.
+"""Says which torch calls keep a tensor an affine map, and how they change the map.
 
 A rule takes a `Step` and returns its result's forms. It may raise `NearMissError` with a few words
 on the call, which end up in a message. A call without a rule is not affine.
@@ -15,14 +15,14 @@ from bconv.nn.reading.affine import Affine
 from bconv.nn.reading.calls import Call
 from bconv.nn.reading.filters import NearMissError
 from bconv.nn.reading.names import SUMS
-from bconv.nn.reading.values import Forms, Step, shared_forms
+from bconv.nn.reading.values import AffineForms, Step, shared_forms
 
 PRODUCT = "another product"
 
 # Arithmetic
 
 
-def _sum(step: Step) -> Forms:
+def _sum(step: Step) -> AffineForms:
     x, y = step.call.bind("input", "other")
     alpha = step.call.kwargs.get("alpha", 1)
     a, b = {"add": (1, alpha), "sub": (1, -alpha), "rsub": (-alpha, 1)}[step.call.name]
@@ -39,7 +39,7 @@ def _sum(step: Step) -> Forms:
     raise NearMissError("a sum with a term that reads another input")
 
 
-def _mul(step: Step) -> Forms:
+def _mul(step: Step) -> AffineForms:
     x, y = step.call.bind("input", "other")
     for factor, other in ((x, y), (y, x)):
         if step.value(factor).forms and step.are_constant(other):
@@ -51,15 +51,15 @@ def _mul(step: Step) -> Forms:
 
 def is_activation(step: Step) -> bool:
     """Whether it joins two functions of one tensor, as in u * sigmoid(u)."""
-    a, b = (step.value(x).trail for x in step.call.bind("input", "other"))
+    a, b = (step.value(x).origin for x in step.call.bind("input", "other"))
     return bool(a and b and a.piece == b.piece and (a.obstacles or b.obstacles))
 
 
 def normalised_piece(step: Step) -> int | None:
-    """That of u, if the step scales u by a function of the sum of its squares, as RMSNorm does."""
+    """u's piece, if the step scales u by a function of the sum of its squares, as RMSNorm does."""
     if step.call.name not in ("mul", "div"):
         return None
-    a, b = (step.value(x).trail for x in step.call.bind("input", "other"))
+    a, b = (step.value(x).origin for x in step.call.bind("input", "other"))
     if not (a and b and a.piece == b.piece):
         return None
     for u, scale in ((a, b), (b, a)):
@@ -68,14 +68,14 @@ def normalised_piece(step: Step) -> int | None:
     return None
 
 
-def _div(step: Step) -> Forms:
+def _div(step: Step) -> AffineForms:
     x, y = step.call.bind("input", "other")
     if step.call.kwargs.get("rounding_mode") or not step.are_constant(y):
         raise NearMissError("a division")
     return step.apply(x, lambda affine: affine.scaled(affine.filters.bias.new_ones(1) / y, 0))
 
 
-def _batch_norm(step: Step) -> Forms:
+def _batch_norm(step: Step) -> AffineForms:
     x, mean, variance, weight, bias, training, _, eps = step.call.bind(
         "input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"
     )
@@ -98,7 +98,7 @@ def _batch_norm(step: Step) -> Forms:
 # Calls that keep the values
 
 
-def _copy(step: Step) -> Forms:
+def _copy(step: Step) -> AffineForms:
     if not (step.result.is_floating_point() or step.result.is_complex()):
         raise NearMissError(f"a cast to {step.result.dtype}")
     if (x := next(step.call.tensors())).device != step.result.device:
@@ -106,7 +106,7 @@ def _copy(step: Step) -> Forms:
     return step.apply(x, lambda affine: affine)
 
 
-def _dropout(step: Step) -> Forms:
+def _dropout(step: Step) -> AffineForms:
     if is_dropping(step.call):
         raise NearMissError("dropout (call model.eval())")
     return _copy(step)
@@ -117,7 +117,7 @@ def is_dropping(call: Call) -> bool:
     return bool(rate and training)
 
 
-def _reshape(step: Step) -> Forms:
+def _reshape(step: Step) -> AffineForms:
     x, shape = next(step.call.tensors()), step.result.shape
     if x.dtype != step.result.dtype:
         raise NearMissError(f"a view as {step.result.dtype}")
@@ -125,7 +125,7 @@ def _reshape(step: Step) -> Forms:
     return step.apply(x, lambda affine: affine.moved(lambda t: move(t, shape)))
 
 
-def _move(step: Step) -> Forms:
+def _move(step: Step) -> AffineForms:
     """Repeats the call on the elements' channels and positions."""
     (x, *indices), func, index = step.call.tensors(), step.call.func, step.index
     if not step.are_constant(*indices):
@@ -160,7 +160,7 @@ MOVES = {
     "transpose", "unbind",
 }
 # fmt: on
-RULES: dict[str, Callable[[Step], Forms]] = {
+RULES: dict[str, Callable[[Step], AffineForms]] = {
     **dict.fromkeys(COPIES, _copy),
     **dict.fromkeys(DROPOUTS, _dropout),
     **dict.fromkeys(RESHAPES, _reshape),

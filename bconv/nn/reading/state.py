@@ -54,7 +54,10 @@ def _refill(contents: list[tuple[Any, Any]]) -> None:
 
 
 class _CopyOnWrite(internals.EagerDispatchMode):
-    """Parameters can be too large to copy, and few models write to them, as masked layers do."""
+    """Saves a parameter just before it is written to, as by a masked layer, and restores it later.
+
+    Copying them all could take too much memory, and few models write to any.
+    """
 
     def __init__(self, model: nn.Module, undo: contextlib.ExitStack) -> None:
         super().__init__()
@@ -63,7 +66,7 @@ class _CopyOnWrite(internals.EagerDispatchMode):
         for parameter in model.parameters():
             if address := _address(parameter):
                 self.unsaved.setdefault(address, []).append(data := parameter.data)
-                undo.callback(_point_back, parameter, data)
+                undo.callback(_restore_data, parameter, data)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -78,6 +81,6 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if has_one else 0
 
 
-def _point_back(parameter: nn.Parameter, data: Tensor) -> None:
+def _restore_data(parameter: nn.Parameter, data: Tensor) -> None:
     if not parameter.is_set_to(data):
         parameter.data = data

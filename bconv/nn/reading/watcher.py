@@ -20,7 +20,7 @@ from bconv.nn.reading.calls import Call
 from bconv.nn.reading.filters import NearMissError
 from bconv.nn.reading.names import layer_name
 from bconv.nn.reading.product import Product
-from bconv.nn.reading.values import Step, Trail, Value
+from bconv.nn.reading.values import Origin, Step, Value
 
 _UNREPEATABLE = re.compile("rand|empty|bernoulli|normal$|uniform|nomial|poisson|exponential|gumbel")
 _READS_NO_VALUES = re.compile(r"\w+_like|new_(zeros|ones|full)")
@@ -35,13 +35,14 @@ class Scope:
     path: str
     depth: int  # of Python's stack
     stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    unseen: Value | None = None  # stands for its outputs, if it is not watched
+    unwatched: Value | None = None  # stands for its outputs, if it is not watched
 
 
 class Watcher(TorchFunctionMode):
-    """Passes each product to `on_product`, which may return another result for it.
+    """Tracks which tensors are affine maps of which, and reports each product of such tensors.
 
-    Layers are read in the named `modules` alone, or with None in all.
+    `on_product` may return another result for a product. Layers are read in the named `modules`
+    alone, or with None in all.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Watcher(TorchFunctionMode):
         self.is_paused = self.is_reporting = False
         self.normalised: Counter[int] = Counter()  # the pieces whose squares served a norm
         # Each is called with a product and the tensor that takes its place.
-        self.followers: list[Callable[[Tensor, Tensor], None]] = []
+        self.replacement_hooks: list[Callable[[Tensor, Tensor], None]] = []
         self._values = WeakIdKeyDictionary()
         self._owners: dict[int, list[str]] = {}
         for path, module in model.named_modules():
@@ -70,20 +71,20 @@ class Watcher(TorchFunctionMode):
                 if isinstance(tensor, Tensor) and tensor not in self._values:
                     self.value(tensor).is_constant = True
 
-    def step_aside(self, scope: Scope, inputs: list[Tensor]) -> None:
+    def pause_in(self, scope: Scope, inputs: list[Tensor]) -> None:
         """Leaves a module's call unwatched, unless it may be part of a product."""
         with internals.no_torch_function():
             values = [*map(self.value, inputs)]
         if internals.function_modes()[-1] is self and not any(value.forms for value in values):
             number = hash((scope.path, *(value.number for value in values)))
-            scope.unseen = Value(number, all(value.is_constant for value in values))
+            scope.unwatched = Value(number, all(value.is_constant for value in values))
             self.__exit__(None, None, None)
             self.is_paused = True
             scope.stack.callback(self.__enter__)
             scope.stack.callback(setattr, self, "is_paused", False)
             scope.stack.enter_context(internals.TorchsOwnOperations.suspended())
 
-    def note_unseen(self, call: Value, outputs: list[Tensor]) -> None:
+    def note_unwatched(self, call: Value, outputs: list[Tensor]) -> None:
         with internals.no_torch_function():
             for index, tensor in enumerate(outputs):
                 number, version = hash((call.number, index)), internals.version(tensor)
@@ -94,8 +95,8 @@ class Watcher(TorchFunctionMode):
         if value is None or (isinstance(tensor, nn.Parameter) and not value.is_constant):
             value = Value(next(_numbers), isinstance(tensor, nn.Parameter), version=version)
         elif value.version != version:
-            trail = value.trail and value.trail.through("a write to another view of its memory")
-            value = Value(next(_numbers), value.is_constant, trail=trail, version=version)
+            origin = value.origin and value.origin.through("a write to another view of its memory")
+            value = Value(next(_numbers), value.is_constant, origin=origin, version=version)
         else:
             return value
         self._values[tensor] = value
@@ -133,8 +134,8 @@ class Watcher(TorchFunctionMode):
             if (piece := rules.normalised_piece(step)) is not None:
                 self.normalised[piece] += 1
             if call.name == "mul" and (new := self._report(step)) is not None:
-                for follow in self.followers:
-                    follow(output, new)
+                for hook in self.replacement_hooks:
+                    hook(output, new)
                 result = output = output.copy_(new) if output is call.target else new
             if output is call.target and not value.is_constant:
                 self.value(internals.base(output)).is_constant = False
@@ -147,10 +148,10 @@ class Watcher(TorchFunctionMode):
             return Value(number, is_constant)
         weight = layers.weight_of(step)
         is_read = self.modules is None or self._module in self.modules
-        trail = _trail(step, number) if weight is None else Trail(self._name_of(weight), number)
+        origin = _origin(step, number) if weight is None else Origin(self._name_of(weight), number)
         padded = layers.padding_of(step, self._module) if call.name == "pad" and is_read else None
         forms = {}
-        if trail:
+        if origin:
             try:
                 if weight is not None:
                     forms = layers.layer_forms(step, weight, self._module) if is_read else {}
@@ -159,13 +160,15 @@ class Watcher(TorchFunctionMode):
                 else:
                     raise NearMissError(call.name)
             except NearMissError as obstacle:
-                trail = trail.through(str(obstacle))
-        return Value(number, is_constant, forms, trail, padded)
+                origin = origin.through(str(obstacle))
+        return Value(number, is_constant, forms, origin, padded)
 
     def _report(self, step: Step) -> Tensor | None:
         a, b = map(step.value, step.call.bind("input", "other"))
         product = Product((a, b), step.result, [(each.depth, each.path) for each in self.scopes])
-        is_far = any(value.is_constant or (value.trail and value.trail.is_far) for value in (a, b))
+        is_far = any(
+            value.is_constant or (value.origin and value.origin.is_far) for value in (a, b)
+        )
         is_near = product.layers and not (is_far or rules.is_activation(step))
         self.is_reporting = True
         try:
@@ -190,7 +193,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _read_values(step: Step) -> list[Value]:
-    """Of the arguments whose values the result depends on."""
+    """What is known of the arguments whose values the result depends on."""
     tensors = [] if _READS_NO_VALUES.fullmatch(step.call.name) else list(step.call.tensors())
     return [
         *map(step.value, tensors[:1] if _READS_FIRST_ONLY.fullmatch(step.call.name) else tensors)
@@ -211,10 +214,10 @@ def _identity(step: Step) -> tuple[int, bool]:
     return hash((call.name, step.index, *key)), all(value.is_constant for value in read)
 
 
-def _trail(step: Step, number: int) -> Trail | None:
-    """The one that the result of a call other than a layer carries on."""
+def _origin(step: Step, number: int) -> Origin | None:
+    """The origin that the result inherits from the arguments, if the call is not a layer."""
     read = _read_values(step)
-    trails = [v.trail for v in read if v.trail and not any(map(v.is_source_of, read))]
-    if len({trail.piece for trail in trails}) > 1 or (trails and step.call.name in rules.MOVES):
-        return min(trails, key=lambda trail: len(trail.obstacles))._replace(piece=number)
-    return max(trails, key=lambda trail: len(trail.obstacles), default=None)
+    origins = [v.origin for v in read if v.origin and not any(map(v.is_source_of, read))]
+    if len({origin.piece for origin in origins}) > 1 or (origins and step.call.name in rules.MOVES):
+        return min(origins, key=lambda origin: len(origin.obstacles))._replace(piece=number)
+    return max(origins, key=lambda origin: len(origin.obstacles), default=None)

@@ -1,4 +1,4 @@
-"""Keeps a `Watcher` on a model: hooks tell it which module runs, and when it may step aside."""
+"""Keeps a `Watcher` on a model: hooks tell it which module runs, and when it may pause."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ def watching(
         if module in read and not internals.TorchsOwnOperations.active():
             scope.stack.enter_context(internals.TorchsOwnOperations())
         elif module not in needed and _may_be_fused(module):
-            watcher.step_aside(scope, _tensors(inputs))
+            watcher.pause_in(scope, _tensors(inputs))
         watcher.note_constants(module)
         watcher.scopes.append(scope)
 
@@ -64,8 +64,8 @@ def watching(
             return
         scope = watcher.scopes.pop()
         scope.stack.close()
-        if scope.unseen:
-            watcher.note_unseen(scope.unseen, _tensors(output))
+        if scope.unwatched:
+            watcher.note_unwatched(scope.unwatched, _tensors(output))
         if on_escape and local.watcher is not watcher:
             on_escape([*map(watcher.value, _tensors(output))])
 

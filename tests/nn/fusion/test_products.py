@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from hypothesis import given, strategies as st
 from torch import Tensor, nn
 
-from bconv.nn.fusion import watch
-from bconv.nn.fusion.methods import RESTING_CALLS
+from bconv.nn.fusion import matcher
+from bconv.nn.fusion.methods import BACKOFF_CALLS
 from tests.nn.fusion.support import CALLS, assert_same, block, fuse, images, passes_of, results
 from tests.nn.user_models import Pair, ResidualPair, TanhSigmoid
 from tests.oracle import assert_close, channels_last
@@ -207,7 +207,7 @@ def branches(self, x):
 
 @pytest.fixture
 def any_cut(monkeypatch):
-    monkeypatch.setattr(watch, "_SMALLEST_CUT_BYTES", 0)
+    monkeypatch.setattr(matcher, "_SMALLEST_SPLIT_BYTES", 0)
 
 
 @pytest.mark.parametrize("keeps", [False, True])
@@ -368,7 +368,7 @@ def test_a_module_that_fused_nothing_tries_again():
     with fused.a.register_forward_hook(lambda module, inputs, y: 2 * y):
         assert passes_of(fused, x) == ["conv"] * 2
     assert passes_of(fused, x[:1]) == ["pair"]
-    for _ in range(RESTING_CALLS):
+    for _ in range(BACKOFF_CALLS):
         fused(x)
     assert passes_of(fused, x) == ["pair"]
 

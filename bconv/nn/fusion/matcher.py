@@ -4,7 +4,7 @@ A pattern is a run of torch calls with no other between them, so nothing can hav
 tensors on the way:
 
     a(x), b(x), their product, and perhaps its sum with x
-    a cut into halves, and their product
+    a split into halves, and their product
 
 Where `a` last began such a product with `b`, its call computes both, and the product as well.
 """
@@ -19,25 +19,28 @@ from torch.overrides import TorchFunctionMode
 
 from bconv import internals
 from bconv.nn.fusion.layers import Convolution, is_small
-from bconv.nn.fusion.products import Hidden, Pair, product_of_halves
+from bconv.nn.fusion.products import Pair, Temporary, product_of_halves
 
 _PRODUCTS = (Tensor.mul, Tensor.multiply, torch.mul, torch.multiply)
 _SUMS = (Tensor.add, torch.add)
-_CUTS = (Tensor.chunk, Tensor.split, torch.chunk, torch.split)
+_SPLITS = (Tensor.chunk, Tensor.split, torch.chunk, torch.split)
 # On smaller tensors, a node of our own costs more than the join that it spares.
-_SMALLEST_CUT_BYTES = 1 << 20
+_SMALLEST_SPLIT_BYTES = 1 << 20
 
 # For each layer, the one that it was last multiplied with.
 _partners: weakref.WeakKeyDictionary[Any, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
 
-class _First(NamedTuple):
-    """A convolution's call. With `ahead`, u came from a pair whose second weights are `guess`."""
+class _FirstBranch(NamedTuple):
+    """A convolution's call, which may turn out to be the first branch of a product.
+
+    With `precomputed`, u came from that pair, whose second branch has the weight and bias `guess`.
+    """
 
     key: Any
     call: Convolution
     u: Tensor
-    ahead: Pair | None = None
+    precomputed: Pair | None = None
     guess: Sequence[Tensor | None] = ()
 
     def could_pair_with(self, call: Convolution) -> bool:
@@ -45,30 +48,33 @@ class _First(NamedTuple):
 
 
 class _Expected(NamedTuple):
-    """What to do if the next call is one of `functions`, on these two tensors."""
+    """The next step of a pattern: `compute` stands in for one of `functions` on the `operands`."""
 
     functions: tuple[Any, ...]
     operands: tuple[Tensor, Tensor]
     compute: Callable[[], Tensor | None]
 
 
-class Watch(TorchFunctionMode):
-    """For one call of a module, on one thread. `products` counts those that it has fused."""
+class ProductMatcher(TorchFunctionMode):
+    """Follows the torch calls of one module call, on one thread, and fuses the products among them.
+
+    `products` counts those that it has fused.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.products = 0
-        self._step: _First | _Expected | None = None
+        self._step: _FirstBranch | _Expected | None = None
         self._inputs: Sequence[Tensor | None] = ()
         self._state: object = None
-        self._hidden: dict[int, Hidden] = {}
+        self._temporaries: dict[int, Temporary] = {}
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         self._take_step()
         # Whatever is still alive, the user's code has kept.
-        while self._hidden:
-            self._hidden.popitem()[1].reveal()
+        while self._temporaries:
+            self._temporaries.popitem()[1].escape()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -79,39 +85,39 @@ class Watch(TorchFunctionMode):
             matches = sorted(map(id, args)) == sorted(map(id, step.operands))
             if matches and (result := step.compute()) is not None:
                 return result
-        self._reveal(args, kwargs)
+        self._let_escape(args, kwargs)
         result = func(*args, **kwargs)
-        if func in _CUTS and args:
-            self._note_cut(args[0], result)
+        if func in _SPLITS and args:
+            self._note_split(args[0], result)
         return result
 
     def convolve(self, key: Any, layer: nn.Module, call: Convolution) -> Tensor:
         """Runs a layer's call. The layer's partner is remembered for as long as `key` lives."""
         first = self._take_step()
-        self._reveal(call[:3])
-        if isinstance(first, _First) and first.could_pair_with(call):
+        self._let_escape(call[:3])
+        if isinstance(first, _FirstBranch) and first.could_pair_with(call):
             return self._second(first, layer, call)
         guess = _guess_partner(key)
-        ahead = None if guess[0] is None else Pair.of(call, *guess)
-        if ahead is not None and ahead.writes_branches():
-            ahead.compute()
-            first = _First(key, call, ahead.branch(0), ahead, guess)
-            self._hide(first.u, ahead.layout)
+        precomputed = None if guess[0] is None else Pair.of(call, *guess)
+        if precomputed is not None and precomputed.writes_branches():
+            precomputed.compute()
+            first = _FirstBranch(key, call, precomputed.branch(0), precomputed, guess)
+            self._track(first.u, precomputed.layout)
         else:
-            first = _First(key, call, call.run())
+            first = _FirstBranch(key, call, call.run())
         self._expect(first, (*call[:3], *guess, first.u))
         return first.u
 
     def interrupt(self, tensors: Sequence[Any]) -> None:
-        """Stands for a torch call on these that the watch will not see."""
+        """Stands for a torch call on these that the matcher will not see."""
         self._take_step()
-        self._reveal(tensors)
+        self._let_escape(tensors)
 
-    def _second(self, first: _First, layer: nn.Module, call: Convolution) -> Tensor:
-        u, pair = first.u, first.ahead
+    def _second(self, first: _FirstBranch, layer: nn.Module, call: Convolution) -> Tensor:
+        u, pair = first.u, first.precomputed
         if pair is not None and call.weight is first.guess[0] and call.bias is first.guess[1]:
             v = pair.branch(1)
-            self._hide(v, pair.layout)
+            self._track(v, pair.layout)
         else:
             v, pair = call.run(), None
 
@@ -120,11 +126,11 @@ class Watch(TorchFunctionMode):
             if found is None:
                 return None
             _partners[first.key] = weakref.ref(layer)
-            hidden = self._factors(u, v)
-            y = found.product(u, v, hidden)
+            temporaries = self._factors(u, v)
+            y = found.product(u, v, temporaries)
 
             def total() -> Tensor | None:
-                return found.plus_input(y, [*hidden, self._hide(y)])
+                return found.plus_input(y, [*temporaries, self._track(y)])
 
             self._expect(_Expected(_SUMS, (y, call.x), total), (*inputs, y))
             return y
@@ -133,13 +139,13 @@ class Watch(TorchFunctionMode):
         self._expect(_Expected(_PRODUCTS, (u, v), product), (*inputs, u, v))
         return v
 
-    def _note_cut(self, whole: Any, parts: Any) -> None:
+    def _note_split(self, whole: Any, parts: Any) -> None:
         if _state([whole]) is None or len(parts) != 2 or parts[0].shape != parts[1].shape:
             return
         is_real = whole.is_cpu and whole.is_floating_point() and not whole.is_nested
         if not (is_real and whole.requires_grad and torch.is_grad_enabled()):
             return
-        if whole.nbytes >= _SMALLEST_CUT_BYTES:
+        if whole.nbytes >= _SMALLEST_SPLIT_BYTES:
             axis = [a == b for a, b in zip(whole.shape, parts[0].shape, strict=True)].index(False)
 
             def product() -> Tensor:
@@ -147,35 +153,35 @@ class Watch(TorchFunctionMode):
 
             self._expect(_Expected(_PRODUCTS, parts, product), [whole])
 
-    def _expect(self, step: _First | _Expected, inputs: Sequence[Tensor | None]) -> None:
+    def _expect(self, step: _FirstBranch | _Expected, inputs: Sequence[Tensor | None]) -> None:
         self._step, self._inputs, self._state = step, inputs, _state(inputs)
 
-    def _take_step(self) -> _First | _Expected | None:
+    def _take_step(self) -> _FirstBranch | _Expected | None:
         """The pattern so far, if nothing has changed since."""
         step, inputs = self._step, self._inputs
         self._step, self._inputs = None, ()
         is_current = step is not None and self._state is not None and self._state == _state(inputs)
         return step if is_current else None
 
-    def _factors(self, *tensors: Tensor) -> list[Hidden]:
+    def _factors(self, *tensors: Tensor) -> list[Temporary]:
         self.products += 1
-        return [self._hide(tensor) for tensor in tensors]
+        return [self._track(tensor) for tensor in tensors]
 
-    def _hide(self, tensor: Tensor, layout: torch.memory_format | None = None) -> Hidden:
-        known = self._hidden.get(id(tensor))
+    def _track(self, tensor: Tensor, layout: torch.memory_format | None = None) -> Temporary:
+        known = self._temporaries.get(id(tensor))
         if known is None or known.tensor() is not tensor:
-            known = self._hidden[id(tensor)] = Hidden(tensor, layout)
+            known = self._temporaries[id(tensor)] = Temporary(tensor, layout)
         return known
 
-    def _reveal(self, *arguments: Any) -> None:
-        if self._hidden:
+    def _let_escape(self, *arguments: Any) -> None:
+        if self._temporaries:
             for leaf in _leaves(arguments):
-                if (hidden := self._hidden.pop(id(leaf), None)) is not None:
-                    hidden.reveal()
+                if (temporary := self._temporaries.pop(id(leaf), None)) is not None:
+                    temporary.escape()
 
 
 def may_fuse(tensors: Sequence[Any]) -> bool:
-    # Checkpointing must save the same tensors when it runs the code again, outside this watch.
+    # Checkpointing must save the same tensors when it runs the code again, outside the matcher.
     return not (internals.is_watched(tensors) or internals.has_saved_tensor_hooks())
 
 
@@ -185,13 +191,16 @@ def may_begin_a_product(layer: nn.Module, tensors: Sequence[Any]) -> bool:
 
 
 def _guess_partner(key: Any) -> list[Any]:
-    """Its weight and bias. Only a product renews the guess, so a wrong one is made once."""
+    """The weight and bias of the layer's last partner, or two Nones.
+
+    Only a product renews the guess, so a wrong one is made once.
+    """
     partner = _partners.pop(key, lambda: None)()
     return [None, None] if partner is None else internals.own_parameters(partner, "weight", "bias")
 
 
 def _state(tensors: Sequence[Tensor | None]) -> object:
-    """What can change unseen: a context, or a tensor under compiled code. None rules fusing out."""
+    """The modes and the tensors' versions, which can change unseen. None rules fusing out."""
     if not may_fuse(tensors):
         return None
     assert tensors[0] is not None
