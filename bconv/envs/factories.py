@@ -22,7 +22,7 @@ def label_of(name: str) -> str:
     return re.sub(r"[^\w.]+", "-", name.rpartition(":")[2]).strip("-.") or "unnamed"
 
 
-def find(argument: str, name: str) -> Any:
+def import_attribute(argument: str, name: str) -> Any:
     """Imports `module:attribute`; None if the module lacks it. An error names `argument`."""
     module, _, attribute = name.partition(":")
     try:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bconv.envs.factories import find, name_of
+from bconv.envs.factories import import_attribute, name_of
 from bconv.envs.games import FIRST_TEST_SEED, GYMNASIUM, LARGEST_SEED, MOST_ENVS
 from bconv.envs.vector import Frames, NoGameStateError, Spaces, Step, require_engine
 from bconv.limits import check_size
@@ -178,7 +178,7 @@ def _factory_of(env: Any) -> Callable[[], Any]:
     import gymnasium
 
     if isinstance(env, str):
-        function = find("env", env) if ":" in env else None
+        function = import_attribute("env", env) if ":" in env else None
         return function if callable(function) else functools.partial(gymnasium.make, env)
     if not callable(env):
         raise ValueError(

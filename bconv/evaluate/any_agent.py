@@ -12,7 +12,7 @@ from torch.distributions import Categorical
 
 from bconv.agents import Checkpoint
 from bconv.agents.device import device_of
-from bconv.envs.factories import find, name_of
+from bconv.envs.factories import import_attribute, name_of
 from bconv.envs.vector import Spaces
 from bconv.storage import FilePath
 
@@ -43,7 +43,7 @@ def build_agent(agent: Any, spaces: Spaces) -> nn.Module:
     """
     name = name_of(agent)
     if isinstance(agent, str):
-        agent = find("agent", name) if ":" in name else None
+        agent = import_attribute("agent", name) if ":" in name else None
         # A sweep's runs would all train the one module that a name stands for.
         if agent is None or isinstance(agent, nn.Module):
             raise ValueError(f"agent must name a function or a class as module:name; got {name!r}")
