@@ -50,7 +50,7 @@ def is_transformed(tensors: Sequence[Tensor | None]) -> bool:
     )
 
 
-def is_watched(tensors: Sequence[Any]) -> bool:
+def is_intercepted(tensors: Sequence[Any]) -> bool:
     """Whether a compiler, tracer, transform, mode or subclass must see the operations on these."""
     return (
         torch.compiler.is_compiling()
@@ -135,24 +135,31 @@ def has_saved_tensor_hooks() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def is_saving_on_cpu() -> bool:
+    """Whether the saved-tensor hooks in force are `save_on_cpu`'s, which recompute nothing."""
+    pack, _ = _C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    return getattr(pack, "__qualname__", "").startswith("save_on_cpu.")
+
+
 def call_stack() -> list[FrameType]:
     """The outermost frame first, and the caller's last."""
     return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
 
 
 def running_checkpoints() -> Iterator[tuple[Any, str, int]]:
-    """For each: an object, its attribute that a backward pass calls to compute the function again,
-    and its depth in `call_stack`. Other libraries' checkpoints copy torch's reentrant one."""
+    """Torch's non-reentrant checkpoints. For each: an object, its attribute that a backward pass
+    calls to compute the function again, and its depth in `call_stack`."""
     for depth, frame in enumerate(call_stack()):
-        function = frame.f_code.co_name
-        if function == "forward" and "ctx" in frame.f_code.co_varnames[:1]:
-            if hasattr(ctx := frame.f_locals.get("ctx"), "run_function"):
-                yield ctx, "run_function", depth
-        elif function == "checkpoint" and frame.f_globals["__name__"] == "torch.utils.checkpoint":
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             generator = getattr(frame.f_locals.get("gen"), "gi_frame", None)
             if generator and (state := generator.f_locals.get("new_frame")):
                 state.early_stop = False  # so that the function returns, and can be checked
                 yield state, "recompute_fn", depth
+
+
+def backward_method(ctx: Any) -> str:
+    """The method of an `autograd.Function`'s ctx that autograd calls for the backward pass."""
+    return "apply_boxed" if getattr(ctx._forward_cls, "boxed_grads_call", False) else "apply"
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

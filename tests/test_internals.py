@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path
 
-import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -44,23 +43,30 @@ def test_variables(monkeypatch):
     assert os.fsdecode(internals.raw_variable(name)) == "cpu"
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoints(reentrant):
+def test_checkpoints():
     def function(x):
         seen.extend(internals.running_checkpoints())
         return x.sin()
 
     seen = []
-    checkpoint(function, torch.ones(1, requires_grad=True), use_reentrant=reentrant)
+    checkpoint(function, torch.ones(1, requires_grad=True), use_reentrant=False)
     ((holder, attribute, depth),) = seen
     assert callable(getattr(holder, attribute)) and depth >= len(internals.call_stack())
+
+
+def test_saving_on_the_cpu_is_told_from_other_hooks():
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.is_saving_on_cpu()
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            assert not internals.is_saving_on_cpu()
+    assert not internals.is_saving_on_cpu()
 
 
 def test_watchers():
     x, seen = torch.ones(2), []
 
     def look(tensor):
-        seen.append((internals.is_watched([tensor]), internals.needs_torchs_own_operations()))
+        seen.append((internals.is_intercepted([tensor]), internals.needs_torchs_own_operations()))
         return tensor + 1
 
     look(x)

@@ -217,6 +217,14 @@ def test_gradients_that_would_be_the_unedited_ones_are_refused():
         model(x)
 
 
+def test_activations_may_be_saved_on_the_cpu():
+    model, x = users.Pair(4, 3).double(), images(2).requires_grad_()
+    (expected,) = torch.autograd.grad(2 * model(x).sum(), x)
+    with doubling(model, x), torch.autograd.graph.save_on_cpu():
+        y = model(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], expected, 1e-12)
+
+
 SPLIT = {
     "the product alone": lambda m, x, wrap: wrap(lambda u, v: (u * v).sin(), m.a(x), m.b(x)),
     "the layers alone": lambda m, x, wrap: torch.mul(*wrap(lambda x: (m.a(x), m.b(x)), x)),

@@ -1,10 +1,11 @@
 """Keeps a replaced product replaced when activation checkpointing computes it again."""
 
 import functools
+import inspect
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -13,8 +14,6 @@ from torch.autograd.function import Function, FunctionCtx
 
 from bconv import internals
 from bconv.nn.reading.calls import leaves
-
-_APPLY = vars(Function)["apply"].__func__.__code__
 
 
 class Checkpoints:
@@ -35,9 +34,9 @@ class Checkpoints:
         """Records that the product is being replaced, in whatever checkpoints are running."""
         for seen in self._reruns:
             seen[name] += 1
-        hooked = [c for c in internals.running_checkpoints() if not isinstance(c[0], FunctionCtx)]
+        hooked = list(internals.running_checkpoints())
         is_hooked = torch.is_grad_enabled() and internals.has_saved_tensor_hooks()
-        if is_hooked and not (hooked or self._reruns):
+        if is_hooked and not (hooked or self._reruns or internals.is_saving_on_cpu()):
             raise RuntimeError(
                 f"cannot replace {name!r} with right gradients under saved-tensor hooks, which may "
                 "compute it again unedited. Use torch.utils.checkpoint.checkpoint, or no_grad"
@@ -78,16 +77,17 @@ def split_product_error(name: str) -> RuntimeError:
 def _running_functions(name: str) -> Iterator[tuple[Any, str, int]]:
     """For each `autograd.Function` in its forward pass: its ctx, the method of that which autograd
     calls for the backward pass, and its depth in the stack."""
-    stack = internals.call_stack()
-    starts = [depth for depth, frame in enumerate(stack) if frame.f_code is _APPLY]
-    for start, end in zip(starts, [*starts[1:], len(stack)], strict=False):
-        values = (value for frame in stack[start + 1 : end] for value in _locals(frame))
+    # `Function.apply` itself has no Python frame from torch 2.14 on.
+    forwards = set(_forward_codes(Function))
+    for depth, frame in enumerate(internals.call_stack()):
+        if frame.f_code not in forwards:
+            continue
+        values = list(leaves(list(frame.f_locals.values())))
         ctx = next((value for value in values if isinstance(value, FunctionCtx)), None)
         if ctx is not None:
-            is_boxed = getattr(stack[start].f_locals["cls"], "boxed_grads_call", False)
-            yield ctx, "apply_boxed" if is_boxed else "apply", start
+            yield ctx, internals.backward_method(ctx), depth
         elif not torch.is_inference_mode_enabled() and any(
-            isinstance(value, Tensor) and value.requires_grad for value in _locals(stack[start])
+            isinstance(value, Tensor) and value.requires_grad for value in values
         ):
             raise RuntimeError(
                 f"cannot replace {name!r} with right gradients within an autograd.Function that "
@@ -95,9 +95,13 @@ def _running_functions(name: str) -> Iterator[tuple[Any, str, int]]:
             )
 
 
+def _forward_codes(base: Any) -> Iterator[CodeType]:
+    """The code of every subclass's `forward`, within any decorators, which others may share."""
+    for subclass in base.__subclasses__():
+        if code := getattr(inspect.unwrap(subclass.forward), "__code__", None):
+            yield code
+        yield from _forward_codes(subclass)
+
+
 def _call_weakly(method: Any, *args: Any) -> Any:
     return method()(*args)
-
-
-def _locals(frame: FrameType) -> Iterator[Any]:
-    return leaves(list(frame.f_locals.values()))
