@@ -24,11 +24,11 @@ def moments(
     """
     count, mean, squares = 0, torch.zeros(()), torch.zeros(())
     for part in _chunks(name, data, patches, channels):
-        values = function(part).double()
+        values = function(part).to(torch.float64, copy=True)
         axes, more = [0, *range(2, values.dim())], len(values) * values.shape[2:].numel()
         own_mean = values.mean(axes, keepdim=True)
         change, share = own_mean.flatten() - mean, more / (count + more)
-        own_squares = (values - own_mean).square_().sum(axes)
+        own_squares = values.sub_(own_mean).square_().sum(axes)
         squares = squares + own_squares + change.square() * count * share
         mean, count = mean + change * share, count + more
     if not count:

@@ -12,7 +12,7 @@ from bconv.display import Displayed
 from bconv.spectra.arguments import Indices, as_count, as_filter_indices, as_indices
 from bconv.spectra.data import Data, moments
 from bconv.spectra.patches import Patches
-from bconv.spectra.span import shared_span
+from bconv.spectra.span import Span, shared_span
 from bconv.spectra.units import product_units, units_needed
 from bconv.storage import FileFormat, FilePath
 
@@ -180,10 +180,13 @@ class Spectrum(Displayed):
             >>> variances.shape
             torch.Size([16, 2])
         """
-        shape = self.eigenvalues.shape
-        both = moments(
-            lambda x: self.contributions(x).flatten(1, 2), "data", data, self.patches, shape.numel()
-        )
+        # One span serves all the parts, each of which may be too small to repay it.
+        shape, span = self.eigenvalues.shape, self._span()
+
+        def contributions(x: Tensor) -> Tensor:
+            return self._contributions(self.patches.as_input(x, self.vectors), span).flatten(1, 2)
+
+        both = moments(contributions, "data", data, self.patches, shape.numel())
         means, variances = (each.view(shape) for each in both)
         return means, variances
 
@@ -252,11 +255,19 @@ class Spectrum(Displayed):
             torch.Size([2, 4, 16, 5, 5])
         """
         x = self.patches.as_input(x, self.vectors)
-        axis = self.patches.channel_axis
-        # Finding the span costs as much as 2·r patches.
-        many = x.numel() // x.shape[axis] >= PATCHES_PER_FILTER * self.vectors.shape[1]
-        # A shared basis would mix large responses into small ones.
-        if self.precise or not (many and (span := shared_span(self.vectors))):
+        return self._activations(x, self._span_for(x))
+
+    def _span(self) -> Span | None:
+        # In a precise spectrum, a shared basis would mix large responses into small ones.
+        return None if self.precise else shared_span(self.vectors)
+
+    def _span_for(self, x: Tensor) -> Span | None:
+        """None if x has too few patches to repay the span, which costs as much as 2·r of them."""
+        count = x.numel() // x.shape[self.patches.channel_axis]
+        return self._span() if count >= PATCHES_PER_FILTER * self.vectors.shape[1] else None
+
+    def _activations(self, x: Tensor, span: Span | None) -> Tensor:
+        if span is None:
             responses = self.patches.respond(x, self.vectors.flatten(0, 1))
         elif self.patches.is_conv:
             maps = self.patches.respond(x, span.basis)
@@ -266,7 +277,7 @@ class Spectrum(Displayed):
             responses = F.linear(
                 self.patches.respond(x, span.basis), span.coordinates.flatten(0, 1)
             )
-        return responses.unflatten(axis, self.eigenvalues.shape)
+        return responses.unflatten(self.patches.channel_axis, self.eigenvalues.shape)
 
     def contributions(self, x: Tensor) -> Tensor:
         """Each filter's λ · activation². A direction's add up to the product along it.
@@ -283,10 +294,13 @@ class Spectrum(Displayed):
             True
         """
         x = self.patches.as_input(x, self.vectors)
+        return self._contributions(x, self._span_for(x))
+
+    def _contributions(self, x: Tensor, span: Span | None) -> Tensor:
         if self.precise and x.dtype != torch.float64:
             return self.to(torch.float64).contributions(x.double()).to(x.dtype)
         values = self.eigenvalues.detach()
-        return self.activations(x).square() * (
+        return self._activations(x, span).square() * (
             values[:, :, None, None] if self.patches.is_conv else values
         )
 
