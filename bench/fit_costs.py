@@ -16,17 +16,20 @@ import torch
 
 from bconv import _cpu
 from bconv.benchmark.timer import interleaved_seconds
-from bconv.ops.cpu import conv, cost, schedule
-from bconv.ops.cpu.shapes import Schedule, Task
+from bconv.ops.cpu import conv, cost, grouped, schedule
+from bconv.ops.cpu.cost import Algorithm
+from bconv.ops.cpu.shapes import Task
 from bconv.ops.plain import plain_function
 from bconv.ops.reference.conv import ConvCall
 from bconv.ops.reference.gate import NONE
 
 MOST_PRODUCTS, MOST_VALUES = 3e9, 1.2e7
+# Of the layers, those with at most 8 inputs or outputs.
+NARROW_SHARE = 0.3
 # Plans expected to be slower than this, against the best, are not timed.
 SLOWEST = 2.5
 # Nanoseconds of one core for each plan. None stands for PyTorch.
-Contest = tuple[Task, dict[Schedule | None, float]]
+Contest = tuple[Task, dict[Algorithm, float]]
 Row = tuple[dict[str, float], float]
 
 
@@ -45,6 +48,9 @@ def draw_call(rng: random.Random) -> ConvCall:
             rng.choice([1, 1, 1, 2]),
         )
         outputs, pixels = rng.choice([inputs, between(1, 384), between(4, 256)]), batch * side**2
+        if rng.random() < NARROW_SHARE:
+            few, other = between(1, 8), between(1, 128)
+            inputs, outputs = rng.choice([(few, other), (other, few)])
         products = max(pixels, 64 * taps) * taps * inputs * outputs
         if products < MOST_PRODUCTS and pixels * (inputs + outputs) < MOST_VALUES:
             break
@@ -60,7 +66,7 @@ def draw_call(rng: random.Random) -> ConvCall:
     return ConvCall(x, u, rng.choice([v, v, None]), None, None, *geometry, False, gate)
 
 
-def plans_to_time(task: Task, rng: random.Random) -> list[Schedule]:
+def plans_to_time(task: Task, rng: random.Random) -> list[Algorithm]:
     """The best and one other of each kind: direct, paired, spectral and chunked."""
     costs = {each: cost.cost(task, each) for each in schedule.candidate_schedules(task)}
     kinds = defaultdict(list)
@@ -70,18 +76,23 @@ def plans_to_time(task: Task, rng: random.Random) -> list[Schedule]:
     return list({p: None for kind in kinds.values() for p in (kind[0], rng.choice(kind[:8]))})
 
 
-def runner(call: ConvCall, task: Task) -> Callable[[Schedule | None], Callable[[], object]]:
+def runner(call: ConvCall, task: Task) -> Callable[[Algorithm], Callable[[], object]]:
     out, saved = call.empty_output().normal_(), call.empty_saved().normal_()
     outs = [t if t is None else torch.empty_like(t) for t in call[:5]]
     leaves = [tensor.detach().requires_grad_() for tensor in (call.x, *call.weights())]
     plain = plain_function(call)
     y = plain(*leaves, *[None] * (5 - len(leaves))) if task.backward else None
 
-    def bind(chosen: Schedule | None) -> Callable[[], object]:
+    def bind(chosen: Algorithm) -> Callable[[], object]:
         if chosen is None and task.backward:
             return lambda: torch.autograd.grad(y, leaves, out, retain_graph=True)
         if chosen is None:
             return functools.partial(plain, *call[:5])
+        if isinstance(chosen, grouped.Schedule):
+            plan = grouped.plan_of(call, chosen, chosen)
+            if task.backward:
+                return functools.partial(plan.backward, call[:5], out, None, outs)
+            return functools.partial(plan.forward, call[:5], out, None)
         if task.backward:
             return functools.partial(conv.backward_pass(call, chosen), call[:5], out, saved, outs)
         wanted = None if task.inference else saved
@@ -95,6 +106,8 @@ def measure(call: ConvCall, rng: random.Random) -> Iterator[Contest]:
         bind, plans = runner(call, task), plans_to_time(task, rng)
         if cost.cost(task, None) < SLOWEST * cost.cost(task, plans[0]):
             plans.append(None)
+        if narrow := grouped.ungrouped_schedule(task):
+            plans.append(narrow)
         times = interleaved_seconds({p: bind(p) for p in plans}, seconds=0, turn_seconds=0.002)
         yield task, {each: min(times[each]) * 1e9 * task.threads for each in plans}
 

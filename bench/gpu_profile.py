@@ -7,9 +7,9 @@ import sys
 
 from torch.profiler import profile
 
+from bconv.benchmark.flags import choose_setting
 from bconv.benchmark.gpu_catalogue import gpu_cases
 from bconv.benchmark.plain import BCONV
-from bconv.benchmark.switches import choose_setting
 
 
 def main(device: str, precision: str, trace: str) -> None:

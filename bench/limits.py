@@ -17,7 +17,7 @@ from bconv import BConv2D
 from bconv.benchmark.memory import peak_bytes
 from bconv.benchmark.timer import interleaved_seconds
 from bconv.ops.cpu import conv, pool, schedule, stem
-from bconv.ops.cpu.shapes import AxisShape, Task, parts
+from bconv.ops.cpu.shapes import AxisShape, Task, ceil_div
 from bconv.ops.reference.call import split
 from bconv.ops.reference.conv import ConvCall
 from bconv.ops.reference.pool import PoolCall
@@ -82,7 +82,7 @@ def all_kernels() -> Iterator[Kernel]:
     frames = torch.randint(256, (256, 64, 64, 3), dtype=torch.uint8)
     call = StemCall(frames, torch.randn(32, 3, 7, 7), torch.randn(32), 7, 2, 3)
     axis = stem.tiles_for(64, 7)
-    tiles, side = 256 * parts(AxisShape(64, 7, 3, 1).outputs(), axis.step) ** 2, axis.transform
+    tiles, side = 256 * ceil_div(AxisShape(64, 7, 3, 1).outputs(), axis.step) ** 2, axis.transform
     operations = tiles * (35 * transform_operations(side, side) + 8 * 3 * 32 * side**2 / 2)
     maps = F.conv2d(frames[:4].movedim(3, 1).float(), call.weight, padding=3)
     places = F.max_pool2d(maps, 7, 2, 3, return_indices=True)[1].flatten(0, 1)

@@ -19,7 +19,7 @@ from tabulate import tabulate
 from torch import nn
 
 import bconv
-from bconv.benchmark.switches import environment
+from bconv.benchmark.flags import environment
 from bconv.benchmark.timer import interleaved_seconds
 
 PACKAGES = tuple(str(Path(package.__file__).parent) for package in (bconv, bconv_kernels))

@@ -60,7 +60,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seed_and_default_backend(monkeypatch, tmp_path_factory):
     torch.manual_seed(0)
-    cache.forget()
+    cache.clear()
     for variable in ("BCONV_BACKEND", "BCONV_CPU_ISA", "BCONV_GPU_CANDIDATE"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("BCONV_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))

@@ -15,12 +15,12 @@ def relative_rms_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def largest_limit(epsilon: float) -> float:
-    """For every implementation. Long sums make errors of many ε in float32 and float64."""
+    """The error that no form may exceed. Long sums make errors of many ε in float32 and float64."""
     return max(16 * epsilon, min(1e-4, 1e3 * epsilon))
 
 
 def limit_beside(plain_error: float, epsilon: float) -> float:
-    """For bconv. The floor is for where plain PyTorch is lucky, or declines to use TF32."""
+    """bconv's limit. The floor is for where plain PyTorch is lucky, or declines to use TF32."""
     floor = largest_limit(epsilon) / 8
     return min(max(floor, PLAIN_MULTIPLE * plain_error), largest_limit(epsilon))
 
@@ -66,7 +66,7 @@ def checked_errors(
     return errors
 
 
-def spoil(results: Iterable[Tensor]) -> None:
+def fill_with_nan(results: Iterable[Tensor]) -> None:
     """Memory gets reused, so a kernel that wrote nothing could inherit another's right values."""
     for result in results:
         result.detach().fill_(torch.nan)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from bconv.agents import Bimpala
+from bconv.benchmark.flags import environment, epsilon, runs_triton, to_setting, under_setting
 from bconv.benchmark.layer_shape import LayerShape
 from bconv.benchmark.plain import BCONV, BCONV_NCHW, PLAIN, Implementation, candidate
 from bconv.benchmark.reference import SAMPLES_PER_PART, Reference, Values, as_outputs
 from bconv.benchmark.results import GRAPH_SUFFIX
 from bconv.benchmark.setting import CPU, Setting
-from bconv.benchmark.switches import applied, environment, epsilon, narrowed, runs_triton
 from bconv.benchmark.ties import clear_of_the_kink
 from bconv.nn import BConv2D
 from bconv.ops.conv import ConvCall
@@ -24,6 +24,8 @@ from bconv.train.cuda_graphs import Graphed
 
 
 class Job(NamedTuple):
+    """One implementation of a case, ready to be checked and timed."""
+
     run: Callable[[], object]
     # Raises ArithmeticError on wrong values, and otherwise returns the errors.
     check: Callable[[], dict[str, float]]
@@ -32,6 +34,8 @@ class Job(NamedTuple):
 
 
 class Case(Protocol):
+    """A piece of work that several implementations can do."""
+
     @property
     def description(self) -> str: ...
 
@@ -63,7 +67,7 @@ class ModelCase:
         grads = [grad.abs() if grad.dim() == 1 else grad for grad in grads]
         if isinstance(model, BConv2D) and model.gate == "relu":
             grads[0] *= clear_of_the_kink(model, x, epsilon(self.setting, x.dtype))
-        x, *grads = (narrowed(tensor, self.setting) for tensor in (x, *grads))
+        x, *grads = (to_setting(tensor, self.setting) for tensor in (x, *grads))
         return model.to(self.setting.device), x, grads
 
     @functools.cached_property
@@ -96,7 +100,7 @@ class ModelCase:
         model = implementation.model(original)
         x, *grads = map(implementation.input, (self._inputs[1], *self._inputs[2]))
         run: Any = functools.partial(self._run, model, x, grads)
-        run = applied(run, self.setting, implementation)
+        run = under_setting(run, self.setting, implementation)
         return cast(Any, Graphed(run, x.device)) if self.graphed else run
 
     def _run(self, model: nn.Module, x: Tensor, grads: Sequence[Tensor]) -> Values:

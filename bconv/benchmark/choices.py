@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from bconv.agents import Bimpala
+from bconv.benchmark.flags import torch_flags
 from bconv.benchmark.setting import Setting
-from bconv.benchmark.switches import torch_switches
 from bconv.nn import BConv2D
 from bconv.ops.backends import cpu_obstacle, forced_backend, prepare, uses_triton
 from bconv.ops.gpu.device import obstacle
@@ -27,6 +27,8 @@ CPU_TRAINING_BATCH, GPU_TRAINING_BATCH = 256, 2048
 
 @dataclass(frozen=True)
 class Choice:
+    """The backend that serves one layer, and the reason."""
+
     layer: str
     batch: int
     work: str
@@ -40,7 +42,7 @@ class Choice:
 def bimpala_choices(setting: Setting) -> list[Choice]:
     """On a GPU this runs the trials, and so spares a later run most of them."""
     training_batch = GPU_TRAINING_BATCH if setting.on_gpu else CPU_TRAINING_BATCH
-    with torch_switches(setting):
+    with torch_flags(setting):
         return [
             _choice(layer, call, training)
             for batch, training in ((ROLLOUT_BATCH, False), (training_batch, True))

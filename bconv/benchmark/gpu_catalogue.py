@@ -4,13 +4,13 @@ import functools
 from dataclasses import replace
 
 from bconv.benchmark.cases import Case, ModelCase, bimpala, layer_case
+from bconv.benchmark.flags import runs_triton
 from bconv.benchmark.layer_shape import LayerShape
 from bconv.benchmark.named_layers import named_layers
 from bconv.benchmark.plain import BCONV, NAIVE, PLAIN, candidate
 from bconv.benchmark.ppo_case import PPOCase
 from bconv.benchmark.setting import Setting
 from bconv.benchmark.spectra_cases import EigensolverCase, spectra_cases
-from bconv.benchmark.switches import runs_triton
 from bconv.train.config import TrainConfig
 
 # A minibatch of PPO.

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from bconv.benchmark.cases import Case, ModelCase, candidate_names
+from bconv.benchmark.flags import environment
 from bconv.benchmark.layer_shape import LayerShape
 from bconv.benchmark.plain import BCONV
 from bconv.benchmark.setting import Setting
 from bconv.benchmark.spectra_cases import DecompositionCase, DenseCase
-from bconv.benchmark.switches import environment
 from bconv.nn import BConv2D, FCBilinear, MaxPool, Stem
 from bconv.ops.backends import cpu_obstacle
 from bconv.ops.gpu.device import obstacle
-from bconv.ops.gpu.selection import VARIABLE
+from bconv.ops.gpu.settings import VARIABLE
 from bconv.ops.gpu.work import TRITON
 from bconv.ops.pool import Window
 
@@ -29,6 +29,8 @@ Variables = dict[str, str]
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of checking one layer on one backend."""
+
     backend: str
     layer: str
     # The largest relative RMS error of the output and the gradients, or why there is none.

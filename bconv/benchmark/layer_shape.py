@@ -22,7 +22,7 @@ _LARGEST = {
 
 @dataclass(frozen=True)
 class LayerShape:
-    """Padded by half the kernel."""
+    """The sizes of a layer and its input. The padding is half the kernel."""
 
     batch: int = 256
     in_channels: int = 32

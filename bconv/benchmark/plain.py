@@ -15,6 +15,8 @@ from bconv.nn import BConv2D, FCBilinear, MaxPool, Stem
 
 @dataclass(frozen=True)
 class Implementation:
+    """One form of a model: bconv's, or plain PyTorch's with these optimisations."""
+
     name: str
     plain: bool = True
     channels_last: bool = False
@@ -66,7 +68,7 @@ def candidate(name: str) -> Implementation:
 
 
 class PlainBilinear(nn.Module):
-    """Made of torch's own layers, whose weights a rollout casts once, as it does bconv's."""
+    """A bilinear layer made of torch's own, whose weights a rollout casts once, as bconv's."""
 
     def __init__(self, layer: BConv2D | FCBilinear, stacked: bool) -> None:
         super().__init__()

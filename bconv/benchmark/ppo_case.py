@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from bconv.benchmark.cases import Job, ModelCase, bimpala
+from bconv.benchmark.flags import epsilon, under_setting
 from bconv.benchmark.plain import BCONV, NAIVE, PLAIN, Implementation
 from bconv.benchmark.reference import Reference, Values
 from bconv.benchmark.setting import CPU, Setting
-from bconv.benchmark.switches import applied, epsilon
 from bconv.train.clock import Clock
 from bconv.train.config import TrainConfig
 from bconv.train.games import make_games
@@ -39,10 +39,12 @@ class PPOCase:
             return acting.job(implementation).check() | self._learning.check(implementation)
 
         if self.plays:
-            return Job(applied(ppo.update, setting, implementation), check, ppo.release_graphs)
+            return Job(
+                under_setting(ppo.update, setting, implementation), check, ppo.release_graphs
+            )
         rows = torch.arange(self.config.steps_per_update, device=setting.device)
         step = functools.partial(ppo.learner.step, self._samples, rows)
-        return Job(applied(step, setting, implementation), check)
+        return Job(under_setting(step, setting, implementation), check)
 
     def _agent(self) -> nn.Module:
         return bimpala(0, self.config.kernel_size, self.config.width, self.config.hidden)[0]
@@ -81,7 +83,7 @@ class PPOCase:
         def evaluate(implementation: Implementation, original: nn.Module) -> Values:
             model = implementation.model(original)
             learner = Learner(model, ppo.losses, config, ALONE)
-            applied(lambda: learner.step(samples, rows), self.setting, implementation)()
+            under_setting(lambda: learner.step(samples, rows), self.setting, implementation)()
             return (), [p.grad for p in model.parameters() if p.grad is not None]
 
         agent = self._agent().to(ppo.device)

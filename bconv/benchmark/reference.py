@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from bconv.benchmark.accuracy import checked_errors, relative_rms_error, spoil
+from bconv.benchmark.accuracy import checked_errors, fill_with_nan, relative_rms_error
 from bconv.benchmark.plain import NAIVE, Implementation
 from bconv.benchmark.ties import masked, watch_pools
 
@@ -23,7 +23,10 @@ Loss = Callable[[Sequence[Tensor], slice], Tensor]
 
 
 class Reference:
-    """`evaluate` runs a model in an implementation. Without a `loss` there are no gradients."""
+    """A model's values in float64, against which its implementations are checked.
+
+    `evaluate` runs a model in an implementation. Without a `loss` there are no gradients.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class Reference:
         try:
             yield self._named(form, outputs, gradients)
         finally:
-            spoil([*outputs, *gradients])
+            fill_with_nan([*outputs, *gradients])
 
     def _named(
         self, form: Implementation, outputs: Sequence[Tensor], gradients: Sequence[Tensor]

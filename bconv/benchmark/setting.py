@@ -7,7 +7,10 @@ PRECISIONS = ("float32", "tf32", "bfloat16")
 
 @dataclass(frozen=True)
 class Setting:
-    """TF32 turns on both of torch's switches; bfloat16 is autocast, with float32 weights."""
+    """A device and a precision.
+
+    TF32 turns on both of torch's flags; bfloat16 is autocast, with float32 weights.
+    """
 
     device: str = "cpu"
     precision: str = "float32"

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bconv.agents import load
-from bconv.benchmark.accuracy import checked_error, spoil
+from bconv.benchmark.accuracy import checked_error, fill_with_nan
 from bconv.benchmark.cases import Case, Job
 from bconv.benchmark.plain import BCONV, NAIVE, Implementation
 from bconv.nn import BConv2D, FCBilinear
@@ -77,7 +77,7 @@ class DenseCase(_LayerCase):
         def check() -> dict[str, float]:
             matrices, (x, expected) = run().detach(), self._probes()
             actual = torch.stack([matrix.double() @ x for matrix in matrices])
-            spoil([matrices])
+            fill_with_nan([matrices])
             return _checked(implementation, actual, expected)
 
         return Job(run, check)
@@ -206,7 +206,7 @@ def _checked_pairs(
         rows = rows.double()
         images.append(rows.T @ (scales[:, None] * (rows @ x)))
         recovered.append(rows @ (rows.T @ mixes))
-    spoil([values, vectors])
+    fill_with_nan([values, vectors])
     errors = _checked(implementation, torch.stack(images), expected)
     angles, limit = torch.stack(recovered), PLAIN_ERROR_LIMIT
     checked_error(implementation.name, "angles", angles, mixes.expand_as(angles), limit, limit)

@@ -33,7 +33,7 @@ def clear_of_the_kink(layer: BConv2D, x: Tensor, epsilon: float) -> Tensor:
 
 
 class ClearWinnersPool(nn.Module):
-    """For the reference. `clear` collects each call's windows whose winner rounding cannot move."""
+    """The reference's max-pool. `clear` collects the windows whose winner rounding cannot move."""
 
     def __init__(self, pool: nn.MaxPool2d, epsilon: float) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Times implementations in turn, round after round, so that the machine's moods hit all alike."""
+"""Times implementations in turn, round after round, so that drift affects all alike."""
 
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -70,7 +70,7 @@ def _checked(job: Job, implementation: Implementation) -> dict[str, float]:
     errors = job.check()
     if implementation.compiled:
         job.run()  # the check may have compiled a masked model instead
-    # The calls that are timed replay launches and reuse spectra, unlike a first call.
+    # The calls that are timed replay launches and reuse filters, unlike a first call.
     return errors if implementation.plain else job.check()
 
 

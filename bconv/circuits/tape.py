@@ -129,7 +129,7 @@ class Tape(EagerDispatchMode):
         older = [self._snapshot(target.untyped_storage()) for target in targets]
         if varying and self.for_backward and name in (CONV, POOL):
             # The kernel saves what a backward pass needs, unless it is quicker to compute again.
-            args = (*args[:-1], name == POOL or not ConvCall(*args[:-1]).has_small_groups())
+            args = (*args[:-1], name == POOL or not ConvCall(*args[:-1]).is_cheap_to_recompute())
         result = op(*args, **kwargs)
         outputs = [tensor for tensor in tensors_in(result) if _is_dense(tensor)]
         if not targets and self._are_views(outputs, given, leaves):

@@ -106,7 +106,7 @@ def _own_shape(arguments: argparse.Namespace) -> LayerShape | None:
 
 
 def _named_cases(setting: Setting) -> "dict[str, Case]":
-    from bconv.benchmark.switches import runs_triton
+    from bconv.benchmark.flags import runs_triton
 
     if setting.on_gpu or runs_triton(setting):
         from bconv.benchmark.gpu_catalogue import gpu_cases
@@ -163,7 +163,7 @@ def _measure(arguments: argparse.Namespace) -> Results:
 
     from bconv.benchmark import hardware
     from bconv.benchmark.cases import with_graphs
-    from bconv.benchmark.switches import choose_setting, runs_triton
+    from bconv.benchmark.flags import choose_setting, runs_triton
     from bconv.benchmark.timer import measure
 
     setting = choose_setting(arguments.device, arguments.precision)

@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from bconv.benchmark import hardware
     from bconv.benchmark.choices import bimpala_choices
+    from bconv.benchmark.flags import choose_setting
     from bconv.benchmark.health import run_checks, unavailable_backends
-    from bconv.benchmark.switches import choose_setting
 
     setting = choose_setting(arguments.device, arguments.precision)
     report: dict[str, Any] = {

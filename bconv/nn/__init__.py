@@ -1,11 +1,6 @@
-"""Holds the layers, and `fuse` and `find_bilinear`, which work on a user's own model."""
+"""The layers, and the functions that speed up and read a user's own."""
 
-from bconv.nn.conv import BConv2D
-from bconv.nn.find import find_bilinear
-from bconv.nn.fusion import fuse
-from bconv.nn.linear import FCBilinear
-from bconv.nn.pool import MaxPool
-from bconv.nn.relu import ReluConv2D
-from bconv.nn.stem import Stem
+import lazy_loader
 
-__all__ = ["BConv2D", "FCBilinear", "MaxPool", "ReluConv2D", "Stem", "find_bilinear", "fuse"]
+# A layer should not wait for the imports of `fuse` and `find_bilinear`.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

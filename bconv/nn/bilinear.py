@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from bconv.nn.initialisation import InitialisedWhenMissing, initialise
-from bconv.nn.reading.plain import is_plain
 from bconv.ops.reference.conv import padding_amounts
 from bconv.ops.reference.gate import NONE, gate_name
 
@@ -62,6 +61,8 @@ class BilinearLayer(InitialisedWhenMissing):
 
 
 def check_pair(kind: type[nn.Conv2d | nn.Linear], a: nn.Module, b: nn.Module) -> None:
+    from bconv.nn.reading.plain import is_plain  # a layer's import should not wait for it
+
     for name, layer in (("a", a), ("b", b)):
         if not isinstance(layer, kind):
             raise TypeError(

@@ -15,8 +15,8 @@ from torch.autograd import forward_ad
 
 from bconv.internals import (
     forward_mode,
+    is_intercepted,
     is_transformed,
-    is_watched,
     is_wrapper,
     needs_torchs_own_operations,
 )
@@ -26,7 +26,7 @@ _backward_ops: dict[Any, Any] = {}
 
 
 def gradients(call: Any, grad: Tensor, saved: Tensor, needs: Sequence[bool]) -> Tensors:
-    """In any mode, and for any layouts."""
+    """A call's gradients, in any mode of autograd's and for any layouts."""
     with torch.autocast("cuda" if grad.is_cuda else "cpu", enabled=False):
         if torch.is_grad_enabled() or is_transformed([grad, *split(call)[0]]):
             results = call.gradients(grad, call.output_and_saved()[1], needs)
@@ -37,6 +37,8 @@ def gradients(call: Any, grad: Tensor, saved: Tensor, needs: Sequence[bool]) -> 
 
 
 class Derivatives:
+    """Registers an operator's backward, jvp and vmap rules, and holds its `autograd.Function`."""
+
     def __init__(
         self, op: Any, backward_op: Any, kind: Any, tensor_count: int, library: Any
     ) -> None:
@@ -59,7 +61,7 @@ class Derivatives:
     def guarded(self, run: Callable[..., Any], *arguments: Any) -> Any:
         """An exported program calls the bare operator, under any transform, tracer or exporter."""
         tensors = arguments[: self.tensor_count]
-        plain = is_watched(tensors) and (
+        plain = is_intercepted(tensors) and (
             is_transformed(tensors)
             or needs_torchs_own_operations()
             or any(map(is_wrapper, tensors))

@@ -1,4 +1,4 @@
-"""Which backend serves a call."""
+"""Chooses the backend that serves a call, and imports it on first use."""
 
 import functools
 import os
@@ -9,7 +9,6 @@ from importlib import import_module
 import torch
 
 from bconv.ops.buffers import release_idle
-from bconv.ops.gpu import selection
 from bconv.ops.gpu.device import is_interpreted, obstacle
 from bconv.ops.reference.call import Call, Plan, split
 
@@ -30,8 +29,12 @@ def forced_backend() -> str | None:
     return name
 
 
-def prepare(call: Call, needs: Sequence[bool]) -> Plan | None:
-    """None stands for plain PyTorch, which also serves what a forced backend does not cover."""
+def prepare(call: Call, needs: Sequence[bool], must_save: bool = False) -> Plan | None:
+    """The call's plan. None stands for plain PyTorch, which serves what no backend covers.
+
+    `needs` says which tensors get a gradient. With `must_save`, the caller has already promised
+    the branches to a compiled graph, so a plan that saves them is preferred.
+    """
     forced, x = forced_backend(), call.x
     dense = all(t is None or (t.layout == torch.strided and t.numel()) for t in split(call)[0])
     if forced == "reference" or x.is_meta or not dense:
@@ -40,11 +43,11 @@ def prepare(call: Call, needs: Sequence[bool]) -> Plan | None:
         raise ValueError(f"BCONV_BACKEND=cpu needs CPU tensors; got one on {x.device}")
     if uses_triton(x.device):
         import_module("bconv.ops.gpu.algorithms")  # which loads Triton
-        return selection.prepare(call, needs)
+        return import_module("bconv.ops.gpu.selection").prepare(call, needs)
     if forced == "cpu" and not has_cpu_kernels():
         raise RuntimeError(f"BCONV_BACKEND=cpu, but {cpu_obstacle()}")
     if x.is_cpu and _is_cpu_ready():
-        return import_module("bconv.ops.cpu").prepare(call, needs, forced == "cpu")
+        return import_module("bconv.ops.cpu").prepare(call, needs, forced == "cpu", must_save)
     return None
 
 

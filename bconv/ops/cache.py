@@ -1,4 +1,4 @@
-"""The one cache of what has been prepared, and what its keys are made of."""
+"""The one cache of plans and decisions, and the signature of tensors that its keys hold."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -9,11 +9,11 @@ from bconv.ops.reference.call import Tensors
 MOST_ENTRIES = 4096
 
 _entries: OrderedDict[Hashable, Any] = OrderedDict()
-recall, forget = _entries.get, _entries.clear
+lookup, clear = _entries.get, _entries.clear
 
 
-def remember(key: Hashable, value: Any) -> None:
-    """The oldest entry makes way."""
+def insert(key: Hashable, value: Any) -> None:
+    """Adds an entry, and evicts the oldest if the cache is full."""
     _entries[key] = value
     if len(_entries) > MOST_ENTRIES:
         _entries.popitem(last=False)

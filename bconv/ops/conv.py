@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from bconv.ops.checks import autocast, check_dimensions, pair
-from bconv.ops.operator import Operator, recorded
+from bconv.ops.operator import Operator, fx_call
 from bconv.ops.reference.conv import (
     ConvCall,
     IntPair,
@@ -21,7 +21,7 @@ from bconv.ops.reference.gate import NONE
 _TENSORS = "Tensor x, Tensor weight_u, Tensor? weight_v, Tensor? bias_u, Tensor? bias_v"
 _OPTIONS = "int[2] stride, int[2] padding, int[2] dilation, int groups, bool residual"
 _OPERATOR = Operator("gated_conv2d", ConvCall, _TENSORS, f"{_OPTIONS}, str gate", ".gate")
-_OPERATOR.keep_stored(
+_OPERATOR.alias_old_schema(
     f"gated_conv2d({_TENSORS}, {_OPTIONS}, bool keep)",
     lambda x, u, v, *_: "relu" if v is None else NONE,
 )
@@ -130,7 +130,7 @@ def gated_conv2d(
     """Takes both weights and both biases, then `bconv2d`'s other arguments in their order."""
     weight_u, (stride, padding, dilation, groups, residual, gate) = parameters[0], options
     if isinstance(x, fx.Proxy):
-        return recorded(gated_conv2d, x, parameters, options, padding_mode)
+        return fx_call(gated_conv2d, x, parameters, options, padding_mode)
     tensors = autocast((x, *parameters))
     # The operator takes a batch, and pads it with zeros, equally on both sides.
     ready = padding_mode == "zeros" and getattr(x, "ndim", 0) == 4

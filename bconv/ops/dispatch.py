@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bconv.internals import is_watched, raw_variable
+from bconv.internals import is_intercepted, raw_variable
 from bconv.ops.backends import forced_backend, prepare
-from bconv.ops.cache import recall, remember, signature
-from bconv.ops.gpu import selection
+from bconv.ops.cache import insert, lookup, signature
 from bconv.ops.gpu.device import is_capturing
+from bconv.ops.gpu.settings import settings as gpu_settings
 from bconv.ops.plain import plain_function, plain_plan
 from bconv.ops.prepared import Prepared
 from bconv.ops.recompute import is_worth_saving, recomputing
@@ -23,7 +23,7 @@ _BACKEND, _ISA = map(os.environ.encodekey, ("BCONV_BACKEND", "BCONV_CPU_ISA"))
 def find(
     kind: Any, tensors: Any, options: tuple[Any, ...], needs: Any = None, saves: bool = True
 ) -> Any:
-    """A function of these tensors, which nobody may be watching, that gives the call's output.
+    """Returns the function of these tensors that computes the call. Nothing may intercept them.
 
     The operator passes the gradients that it `needs`, and whether its forward pass `saves`. It
     gets a `Prepared` even without kernels.
@@ -32,9 +32,9 @@ def find(
     try:
         settings: Any = (raw_variable(_ISA), torch.get_num_threads())
         if backend or not tensors[0].is_cpu:
-            settings += selection.settings(tensors[0])
+            settings += gpu_settings(tensors[0])
         key = (kind, options, needs, saves, grad, backend, settings, signature(tensors))
-        if found := recall(key):
+        if found := lookup(key):
             return found
     except (AttributeError, TypeError, RuntimeError):
         return _find_unusual(kind, tensors, options, needs, saves)
@@ -42,18 +42,32 @@ def find(
     # What is chosen during a capture may be a makeshift, and a tensor could change in the key.
     numbers = [n for option in options for n in (option if type(option) is tuple else [option])]
     if not is_capturing(tensors[0].device) and Tensor not in map(type, numbers):
-        remember(key, found)
+        insert(key, found)
     return found
 
 
 def kernels_for(call: Any) -> Prepared | None:
     """For an operation without a gradient, whose caller has its own way through plain PyTorch."""
     tensors, options = split(call)
-    if is_watched(tensors):
+    if is_intercepted(tensors):
         return None
     with torch.no_grad():
         found = find(type(call), tensors, options)
     return found if isinstance(found, Prepared) else None
+
+
+def has_plan(call: Any, needs: Sequence[bool]) -> bool:
+    """Whether the operator would run kernels. It asks no tensor for its memory, so it is safe
+    under any transform."""
+    tensors, options = split(call)
+    if not all(t is None or t.layout == torch.strided for t in tensors):
+        return False
+    layouts = tuple(t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors)
+    settings = raw_variable(_BACKEND), raw_variable(_ISA), torch.get_num_threads()
+    key = (has_plan, type(call), options, tuple(needs), settings, layouts)
+    if (found := lookup(key)) is None:
+        insert(key, found := prepare(call, needs) is not None)
+    return found
 
 
 def _checked(kind: Any, tensors: Tensors, options: Sequence[Any]) -> Any:
@@ -82,7 +96,7 @@ def _prepare(call: Call, needs: Sequence[bool] | None, saves: bool) -> Callable[
         saves = not any(needs) or is_worth_saving(call)
     else:
         with torch.no_grad():  # which tells the GPU's trials that autograd is not theirs to use
-            plan = prepare(call, needs) or plain_plan(call)
+            plan = prepare(call, needs, must_save=saves and any(needs)) or plain_plan(call)
     if not saves:
         plan = recomputing(call, plan, lambda part: find(kind, part, options, needs))
     return Prepared(call, plan, needs)

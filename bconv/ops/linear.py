@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from bconv.ops.checks import autocast, check_dimensions
-from bconv.ops.operator import Operator, recorded
+from bconv.ops.operator import Operator, fx_call
 from bconv.ops.reference.gate import NONE, gate_name, gated
 from bconv.ops.reference.linear import LinearCall
 
 _TENSORS = "Tensor x, Tensor weight_u, Tensor weight_v, Tensor? bias_u, Tensor? bias_v"
 _OPERATOR = Operator("bilinear_linear", LinearCall, _TENSORS, "str gate", ".gate")
-_OPERATOR.keep_stored(f"bilinear_linear({_TENSORS}, bool keep)", lambda *_: NONE)
+_OPERATOR.alias_old_schema(f"bilinear_linear({_TENSORS}, bool keep)", lambda *_: NONE)
 
 
 def bilinear_linear(
@@ -44,7 +44,7 @@ def bilinear_linear(
         torch.Size([2, 10, 64])
     """
     if isinstance(x, fx.Proxy):
-        return recorded(bilinear_linear, x, weight_u, weight_v, bias_u, bias_v, gate)
+        return fx_call(bilinear_linear, x, weight_u, weight_v, bias_u, bias_v, gate)
     dimensions = getattr(x, "ndim", 2)
     if dimensions == 1:
         # Not a view, since changing one in place would drop the hooks that FSDP puts on it.
@@ -56,7 +56,7 @@ def bilinear_linear(
 def two_input_linear(x: Tensor, y: Tensor, *parameters: Any) -> Tensor:
     """`bilinear_linear`, with y as the second branch's input. The branches share no work."""
     if isinstance(x, fx.Proxy):
-        return recorded(two_input_linear, x, y, *parameters)
+        return fx_call(two_input_linear, x, y, *parameters)
     weight_u, weight_v, bias_u, bias_v, gate = parameters
     for name, given in (("x", x), ("y", y)):
         check_dimensions(name, given, "")

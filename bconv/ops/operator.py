@@ -13,16 +13,16 @@ from torch import Tensor
 
 from bconv.internals import (
     ORDINARY_TYPES,
+    is_intercepted,
     is_transformed,
-    is_watched,
     is_wrapper,
     needs_torchs_own_operations,
     no_autocast,
 )
 from bconv.ops.autograd import Derivatives
-from bconv.ops.backends import prepare, uses_triton
+from bconv.ops.backends import uses_triton
 from bconv.ops.checks import autocast
-from bconv.ops.dispatch import find
+from bconv.ops.dispatch import find, has_plan
 from bconv.ops.recompute import is_worth_saving
 from bconv.ops.reference.conv import ConvCall
 
@@ -30,6 +30,8 @@ _LIBRARY = torch.library.Library("bconv", "DEF")
 
 
 class Operator:
+    """One operation: its registered forward and backward operators, and the way into them."""
+
     def __init__(
         self, name: str, kind: Any, tensors: str, options: str, overload: str = ""
     ) -> None:
@@ -54,7 +56,7 @@ class Operator:
 
     def __call__(self, tensors: Sequence[Any], options: tuple[Any, ...]) -> Tensor:
         """Checks the call, and returns its output."""
-        if not is_watched(tensors):
+        if not is_intercepted(tensors):
             return find(self.kind, tensors, options)(*tensors)
         call = self.kind(*tensors, *options).checked()
         if call.x.is_complex() or call.x.is_nested or any(is_wrapper(t) for t in tensors):
@@ -65,17 +67,20 @@ class Operator:
             if for_onnx or is_transformed(tensors) or call.is_left_to_compiler():
                 return call.reference()
             # A limit on the size would bound an exported program's dynamic dimensions.
-            keep = any(needs) and not torch.compiler.is_exporting() and _keeps(call)
+            keep = any(needs) and not torch.compiler.is_exporting() and _saves(call)
             return self.op(*call, keep)[0]
         if not ORDINARY_TYPES.issuperset(map(type, tensors)) or needs_torchs_own_operations():
             return call.reference()
         # Here a GPU's trials would be transformed too. They run inside the operator instead.
-        if not (uses_triton(call.x.device) or prepare(call, needs)):
+        if not (uses_triton(call.x.device) or has_plan(call, needs)):
             return call.reference()
-        return self.derivatives.function.apply(*call, any(needs) and _keeps(call))[0]
+        return self.derivatives.function.apply(*call, any(needs) and _saves(call))[0]
 
-    def keep_stored(self, schema: str, added: Callable[..., Any]) -> None:
-        """Opens programs from before the last option, which `added` infers from the others."""
+    def alias_old_schema(self, schema: str, added: Callable[..., Any]) -> None:
+        """Registers a schema that lacks the last option, so that older exported programs still run.
+
+        `added` infers that option from the other arguments.
+        """
 
         def run(*old: Any) -> Any:
             return self.derivatives.guarded(self.op, *old[:-1], added(*old), old[-1])
@@ -123,15 +128,15 @@ class Operator:
         return _as_results(grad, prepared.backward(tensors, grad, saved))
 
 
-def recorded(function: Callable[..., Tensor], x: Any, *arguments: Any) -> Tensor:
+def fx_call(function: Callable[..., Tensor], x: Any, *arguments: Any) -> Tensor:
     """Keeps a call whole under `torch.fx.symbolic_trace`, whose proxies have no shapes to check."""
     return x.tracer.create_proxy("call_function", function, (x, *arguments), {})
 
 
-def _keeps(call: Any) -> bool:
-    """A graph's shapes are fixed before there is a plan, so this foresees whether it will save."""
-    grouped = isinstance(call, ConvCall) and call.x.is_cpu and call.has_small_groups()
-    return not grouped and is_worth_saving(call)
+def _saves(call: Any) -> bool:
+    """A graph's shapes are fixed before there is a plan, so this predicts whether it will save."""
+    recomputes = isinstance(call, ConvCall) and call.x.is_cpu and call.is_cheap_to_recompute()
+    return not recomputes and is_worth_saving(call)
 
 
 def _as_results(grad: Tensor, outs: Sequence[Tensor | None]) -> Any:

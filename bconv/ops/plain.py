@@ -18,24 +18,24 @@ _SMALLEST_RELAID = 1 << 15
 
 
 def plain_function(call: Call, tuned: bool = True) -> Callable[..., Tensor]:
-    """Takes the tensors of such calls. The short ways spare tiny layers a `Call`'s Python."""
-    way: Any = type(call).reference
+    """The call as a function of its tensors. The shortcuts spare tiny layers building a `Call`."""
+    formulation: Any = type(call).reference
     if isinstance(call, LinearCall):
         gate = gate_name(call.gate)
         return lambda *tensors: gated(gate, linears(*tensors))
     if isinstance(call, PoolCall):
         return call.window().pool
     if isinstance(call, ConvCall) and not call.needs_channels_first():
-        way = _tuned_way(call) if tuned and call.x.is_cpu else None
-        if way is None:
+        formulation = _tuned_formulation(call) if tuned and call.x.is_cpu else None
+        if formulation is None:
             gate, geometry, residual = gate_name(call.gate), call[5:9], call.residual
             return lambda *t: gated(gate, convolutions(geometry, *t), t[0] if residual else None)
     rebuild = rebuilder(call)
-    return lambda *tensors: way(rebuild(tensors))
+    return lambda *tensors: formulation(rebuild(tensors))
 
 
 def plain_plan(call: Call) -> Plan:
-    """For compiled graphs, which hold the operator whatever the shapes."""
+    """Plain PyTorch as a plan, for compiled graphs, which hold the operator at any shape."""
     rebuild = rebuilder(call)
 
     def forward(tensors: Tensors, out: Tensor, saved: Tensor | None) -> None:
@@ -56,7 +56,7 @@ def copy_each(outs: Tensors, values: Sequence[Any]) -> None:
             out.copy_(value)
 
 
-def _tuned_way(call: ConvCall) -> Any:
+def _tuned_formulation(call: ConvCall) -> Any:
     """A function of the call, or None if two convolutions do as well."""
     x, weight = call.x, call.weight_u
     count, outputs, height, width = call.output_shape()

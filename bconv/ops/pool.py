@@ -2,7 +2,7 @@
 
 from torch import Tensor, fx
 
-from bconv.ops.operator import Operator, recorded
+from bconv.ops.operator import Operator, fx_call
 from bconv.ops.reference.pool import PoolCall, Window
 
 __all__ = ["Window", "max_pool2d"]
@@ -28,7 +28,7 @@ def max_pool2d(x: Tensor, size: int, stride: int, padding: int = 0) -> Tensor:
         torch.Size([2, 32, 8, 8])
     """
     if isinstance(x, fx.Proxy):
-        return recorded(max_pool2d, x, size, stride, padding)
+        return fx_call(max_pool2d, x, size, stride, padding)
     if getattr(x, "ndim", 4) == 3:
         return _OPERATOR((x[None],), (size, stride, padding))[0].clone()
     return _OPERATOR((x,), (size, stride, padding))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bconv.internals import has_memory, is_watched, no_autocast
+from bconv.internals import has_memory, is_intercepted, no_autocast
 from bconv.ops.autograd import gradients
 from bconv.ops.buffers import allocator
 from bconv.ops.cache import signature
@@ -14,6 +14,8 @@ from bconv.ops.reference.call import Call, Plan, Tensors, rebuilder, split
 
 
 class Prepared:
+    """A plan with allocators for its results. Calling it runs the forward pass."""
+
     def __init__(self, call: Call, plan: Plan, needs: Sequence[bool]) -> None:
         """`needs` says which tensors get a gradient."""
         tensors, _ = split(call)
@@ -46,7 +48,9 @@ class Prepared:
 
     def gradients(self, tensors: Tensors, grad: Tensor, saved: Tensor | None) -> Tensors:
         """`backward`, in any mode of autograd's."""
-        usual = not (torch.is_grad_enabled() or is_watched((grad, *tensors))) and has_memory(grad)
+        usual = not (torch.is_grad_enabled() or is_intercepted((grad, *tensors))) and has_memory(
+            grad
+        )
         # Hooks on saved tensors may hand them back in another layout.
         if usual and signature(tensors) == self.signature:
             return self.backward(tensors, grad, saved)
@@ -55,7 +59,7 @@ class Prepared:
 
 
 class BConv(torch.autograd.Function):
-    """For calls that nobody watches, where the dispatcher would only add its time."""
+    """The autograd node of an eager call. It bypasses the dispatcher, which would only add time."""
 
     @staticmethod
     def forward(ctx: Any, prepared: Prepared, *tensors: Tensor | None) -> Tensor:

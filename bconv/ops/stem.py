@@ -3,7 +3,7 @@
 from torch import Tensor, fx
 
 from bconv.ops.checks import autocast
-from bconv.ops.operator import Operator, recorded
+from bconv.ops.operator import Operator, fx_call
 from bconv.ops.reference.stem import StemCall
 
 _OPERATOR = Operator(
@@ -42,5 +42,5 @@ def conv_pool_stem(
         torch.Size([2, 16, 32, 32])
     """
     if isinstance(frames, fx.Proxy):
-        return recorded(conv_pool_stem, frames, weight, bias, pool_size, pool_stride, pool_padding)
+        return fx_call(conv_pool_stem, frames, weight, bias, pool_size, pool_stride, pool_padding)
     return _OPERATOR(autocast((frames, weight, bias)), (pool_size, pool_stride, pool_padding))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bconv.internals import is_transformed, is_watched
+from bconv.internals import is_intercepted, is_transformed
 from bconv.ops.buffers import recycled
 from bconv.ops.dispatch import kernels_for
 from bconv.ops.reference.linear import MatmulCall
@@ -14,7 +14,7 @@ from bconv.ops.reference.linear import MatmulCall
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether a tracer watches its operations, or it has no values at all."""
-    return is_watched([tensor]) or tensor.is_meta
+    return is_intercepted([tensor]) or tensor.is_meta
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 def full_matmul(left: Tensor, right: Tensor) -> Tensor:
     """left @ right in full precision: a model may train in TF32, but that would blur its spectrum.
 
-    It goes through float64 instead of setting torch's switch. That belongs to all threads, and
+    It goes through float64 instead of setting torch's flag. That belongs to all threads, and
     reading it does not tell whether it was set or inherited, so it could not be put back.
     """
     if _has_reduced_precision(left):
@@ -52,7 +52,7 @@ def full_conv(
 def _has_reduced_precision(tensor: Tensor, is_conv: bool = False) -> bool:
     if tensor.dtype != torch.float32 or not (tensor.is_cpu or tensor.is_cuda):
         return False
-    # The older switches set this one too, and reading them can raise once the two APIs mix.
+    # The older flags set this one too, and reading them can raise once the two APIs mix.
     on_gpu = torch.backends.cudnn if is_conv else torch.backends.cuda
     backend: Any = on_gpu if tensor.is_cuda else torch.backends.mkldnn
     return (backend.conv if is_conv else backend.matmul).fp32_precision not in ("none", "ieee")

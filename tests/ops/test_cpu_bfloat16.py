@@ -50,7 +50,7 @@ def test_small_integers_are_exact_in_any_geometry(paired, set_threads, seed):
     }
     functions = (bconv2d, two_convs) if len(weights) == 2 else (conv2d, one_conv)
     grad = sparse(*torch.conv2d(x.float().contiguous(), weights[0].float(), **options).shape)
-    cache.forget()
+    cache.clear()
     for actual, expected in both(*functions, [x, *weights, *biases], grad, **options):
         assert torch.equal(actual, expected.bfloat16())
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from bconv import _cpu, bconv2d
 from bconv.ops import conv2d
-from bconv.ops.cpu import grouped
+from bconv.ops.cpu import conv, grouped
 from bconv.ops.cpu.shapes import WORKSPACE_BYTES, AxisShape, ConvShape
 from tests.oracle import (
     GATES,
@@ -40,11 +40,16 @@ def launches(monkeypatch):
     assert used
 
 
-def draw_layer(rng):
+def draw_layer(rng, ungrouped=False):
     """Our function, float64's, their tensors and their options."""
     groups = rng.choice([2, 3, 5, 8, 16, 19, 37])
     inputs, outputs = rng.choice([(1, 1), (1, 1), (1, 2), (2, 1), (4, 4), (3, 5), (7, 2), (2, 19)])
     groups += 8 * (outputs >= 8)  # or the dense kernels would take them
+    if ungrouped:
+        groups, (inputs, outputs) = (
+            1,
+            rng.choice([(1, 1), (1, 37), (3, 3), (3, 18), (8, 5), (45, 2)]),
+        )
     taps, dilation = (
         [rng.choice(each) for _ in "hw"] for each in ([1, 2, 3, 3, 5, 7, 9], [1, 1, 2, 3])
     )
@@ -67,10 +72,12 @@ def draw_layer(rng):
     return *functions, [x, *map(layout, weights), *biases], options
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(90))
 def test_any_layer_on_any_schedule(instruction_set, launches, monkeypatch, seed):
     rng = random.Random(seed)
-    ours, plain, tensors, options = draw_layer(rng)
+    ours, plain, tensors, options = draw_layer(rng, ungrouped=seed >= 60)
+    if seed >= 60:  # a forced backend would give these to the dense kernels
+        monkeypatch.setattr(conv, "prepare", lambda call, *how: grouped.prepare(call, *how[:2]))
 
     estimates, choose = {}, grouped.choose_schedule
 
@@ -94,6 +101,25 @@ def test_any_layer_on_any_schedule(instruction_set, launches, monkeypatch, seed)
         assert actual.dtype == dtype
         assert_close(actual, expected, TOLERANCES[dtype])
     assert all(0 < dict(launches)[backward] <= estimates[backward] for backward in (False, True))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (1, 8), (6, 1)])
+def test_narrow_layers_come_here_by_default(launches, compiled, layout, inputs, outputs):
+    torch.compiler.reset()
+    function = torch.compile(bconv2d, fullgraph=True, backend="aot_eager", disable=not compiled)
+    tensors = [layout(torch.randn(6, inputs, 40, 64)), *torch.randn(2, outputs, inputs, 3, 3)]
+    assert_matches(function, two_convs, tensors, padding=1, gate="silu")
+    assert {backward for backward, _ in launches} == {False, True}
+
+
+def test_a_graph_that_saves_the_branches_gets_kernels_that_write_them():
+    tensors = [torch.randn(16, 1, 64, 64), *torch.randn(2, 20, 1, 5, 5), None, None]
+    call = conv.ConvCall(*tensors, (1, 1), (2, 2), (1, 1), 1, False)
+    assert not call.is_cheap_to_recompute()
+    plan = conv.prepare(call, training=True, forced=False, must_save=True)
+    assert plan is None or plan.saves
 
 
 @pytest.fixture(params=["columns", "images", "groups"])

@@ -38,7 +38,7 @@ def force_plan(monkeypatch, sizes, direct=False, chunk=(0, 0), **fields):
         if not direct:
             return shapes.cut_axis(shape, size)
         step = (size - shape.extent()) // shape.stride + 1
-        return shapes.Axis(size, step, *shape[2:]), shapes.parts(shape.outputs(), step)
+        return shapes.Axis(size, step, *shape[2:]), shapes.ceil_div(shape.outputs(), step)
 
     def forced(task):
         (rows, down), (columns, across) = map(cut, (task.shape.rows, task.shape.columns), sizes)
@@ -161,7 +161,7 @@ def test_any_geometry_under_any_candidate_plan(instruction_set, set_threads, dat
     biases = torch.randn(2, groups * outputs)
     u, v = (torch.conv2d(x, *branch, **options) for branch in zip(weights, biases, strict=True))
     grad = torch.randn_like(u)
-    cache.forget()
+    cache.clear()
     with mock.patch.object(conv, "choose_schedule", some_plan):
         pairs = both(bconv2d, two_convs, [x, *weights, *biases], grad, **options)
     squares = [(grad * other).square() for other in (v, u)]
@@ -220,7 +220,7 @@ def test_any_values_are_accurate_in_every_region(instruction_set, set_threads, s
     options["dilation"] = (1 if options["stride"][0] == 2 else random.choice([1, 1, 2]), 1)
     functions = (bconv2d, two_convs) if len(weights) == 2 else (relu_conv2d, conv_relu)
     grad = spoil(torch.randn_like(torch.conv2d(x, weights[0], **options)), draw)
-    cache.forget()
+    cache.clear()
     with mock.patch.object(conv, "choose_schedule", spectral_plan):
         assert_accurate_by_region(*functions, [x, *weights, *biases], grad, **options)
 

@@ -207,7 +207,7 @@ def test_deterministic_mode_repeats_its_bits(selecting, monkeypatch):
     inputs = block()
     first, upstream = output_and_gradients(bconv2d, inputs, **SAME)
     for _ in range(9):
-        cache.forget()
+        cache.clear()
         assert all(
             map(torch.equal, first, output_and_gradients(bconv2d, inputs, upstream, **SAME)[0])
         )

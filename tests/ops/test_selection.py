@@ -92,7 +92,7 @@ class Race:
         return selection.decide(Doubling(torch.zeros(rows, 400, dtype=dtype)), [training])
 
     def in_a_new_process(self, **options):
-        cache.forget()
+        cache.clear()
         self.timed.clear()
         return self.decide(**options)
 

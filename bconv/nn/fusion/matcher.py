@@ -182,7 +182,7 @@ class ProductMatcher(TorchFunctionMode):
 
 def may_fuse(tensors: Sequence[Any]) -> bool:
     # Checkpointing must save the same tensors when it runs the code again, outside the matcher.
-    return not (internals.is_watched(tensors) or internals.has_saved_tensor_hooks())
+    return not (internals.is_intercepted(tensors) or internals.has_saved_tensor_hooks())
 
 
 def may_begin_a_product(layer: nn.Module, tensors: Sequence[Any]) -> bool:

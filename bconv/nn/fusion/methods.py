@@ -85,7 +85,7 @@ class Methods:
             return None
         call = describe(layer, *tensors)
         is_new = uses_kernels is None and key is not None
-        if is_new and not (internals.is_watched(tensors) or is_capturing(tensors[0].device)):
+        if is_new and not (internals.is_intercepted(tensors) or is_capturing(tensors[0].device)):
             uses_kernels = call is not None and call.has_kernels()
             _remember(self.uses_kernels, key, uses_kernels)
         return None if call is None or uses_kernels is False else call.run()

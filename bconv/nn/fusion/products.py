@@ -60,7 +60,7 @@ class Pair:
         x, padding = first.x, first.geometry[1]
         tensors = (x, first.weight, weight, first.bias, bias)
         is_lopsided = padding == "same" and first.weight.shape[2:].numel() % 2 == 0
-        if is_lopsided or internals.is_watched(tensors):
+        if is_lopsided or internals.is_intercepted(tensors):
             return None
         tensors = autocast(tensors)
         prepared = layers.prepared(ConvCall, tensors, (*first.geometry, False, None))
@@ -202,7 +202,7 @@ def _halves_gradients(
     axis: int, temporaries: Sequence[Temporary], grad: Tensor, whole: Tensor
 ) -> Tensors:
     values = whole.chunk(2, axis)
-    is_usual = not (torch.is_grad_enabled() or internals.is_watched([grad]))
+    is_usual = not (torch.is_grad_enabled() or internals.is_intercepted([grad]))
     if _any_escaped(temporaries) or not (is_usual and internals.has_memory(grad)):
         return *_factor_gradients(grad, temporaries, values), None
     joined = recycled(torch.empty_like(whole))

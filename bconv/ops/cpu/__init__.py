@@ -7,7 +7,6 @@ from bconv.ops.cpu import conv, linear, pool, stem
 from bconv.ops.reference.call import Plan
 
 _PREPARE: dict[type, Any] = {
-    conv.ConvCall: conv.prepare,
     linear.LinearCall: linear.prepare,
     linear.MatmulCall: linear.prepare_matmul,
     pool.PoolCall: pool.prepare,
@@ -15,7 +14,9 @@ _PREPARE: dict[type, Any] = {
 }
 
 
-def prepare(call: Any, needs: Sequence[bool], forced: bool) -> Plan | None:
+def prepare(call: Any, needs: Sequence[bool], forced: bool, must_save: bool) -> Plan | None:
     """If `forced`, a plan for any call that the kernels can take."""
+    if isinstance(call, conv.ConvCall):
+        return conv.prepare(call, any(needs), forced, must_save)
     found = _PREPARE.get(type(call))
     return found and found(call, any(needs), forced)

@@ -1,7 +1,7 @@
-"""The convolution."""
+"""Plans for a convolution: the cheapest of the dense kernels, the grouped ones and PyTorch."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,44 +17,56 @@ from bconv.ops.reference.gate import GATES, NONE
 
 # From this size on, torch's results come as fresh pages, whose faults outweigh a 1×1 layer.
 _FRESH_PAGES_BYTES = 32 << 20
+# The gain that the cost model must expect, so that a near tie goes to PyTorch.
+_MARGIN = 1.1
+
+AnySchedule = TypeVar("AnySchedule")
 
 
-def prepare(call: ConvCall, training: bool, forced: bool) -> Plan | None:
+def prepare(call: ConvCall, training: bool, forced: bool, must_save: bool = False) -> Plan | None:
+    """If `forced`, or if it `must_save` its branches, a layer of one group gets dense kernels."""
     if call.has_small_groups():
         return grouped.prepare(call, training, forced)
-    if not call.suits_cpu_kernels() or (not forced and _suits_torch(call)):
+    if not call.suits_cpu_kernels() or (not forced and _suits_blas(call)):
         return None
     tasks = tasks_of(call, training)
-    schedules = [schedule for task in tasks if (schedule := choose_schedule(task))]
-    if not tasks or len(schedules) < len(tasks):
-        return None
-    if not forced and expected_gain(tasks, schedules, call) <= _margin(call, schedules[0]):
-        return None
-    return Plan(forward_pass(call, schedules[0]), backward_pass(call, schedules[-1]))
+    dense = _for_each_pass(choose_schedule, tasks)
+    if not forced:
+        gain = expected_gain(tasks, dense, call) / _dense_margin(call, dense[0]) if dense else 0
+        if call.groups == 1 and not must_save:
+            narrow = _for_each_pass(grouped.ungrouped_schedule, tasks)
+            if narrow and expected_gain(tasks, narrow, call) / _MARGIN > max(gain, 1):
+                return grouped.plan_of(call, narrow[0], narrow[-1])
+        if gain <= 1:
+            return None
+    return Plan(forward_pass(call, dense[0]), backward_pass(call, dense[-1])) if dense else None
 
 
-def _suits_torch(call: ConvCall) -> bool:
-    """What the cost model omits."""
-    outputs, inputs, rows, columns = call.weight_u.shape
-    # Nearly all lanes would idle, and oneDNN has kernels for this.
-    if outputs == inputs == 1 and rows * columns <= 49 and call.x.dtype == torch.float32:
-        return True
-    # The model was fitted where BLAS is slow. A fast one wins, since it needs no staging.
+def _for_each_pass(
+    choose: Callable[[Task], AnySchedule | None], tasks: Sequence[Task]
+) -> list[AnySchedule]:
+    """A schedule for each pass, or none at all."""
+    schedules = [schedule for task in tasks if (schedule := choose(task))]
+    return schedules if len(schedules) == len(tasks) else []
+
+
+def _suits_blas(call: ConvCall) -> bool:
+    """The cost model was fitted where BLAS is slow. A fast one wins, since it needs no staging."""
     fast_blas = is_one_product(call) and not is_channels_last(call.x) and not native.outruns_blas()
     return fast_blas and call.saved_bytes() < _FRESH_PAGES_BYTES
 
 
-def _margin(call: ConvCall, schedule: Schedule) -> float:
-    """The gain that the model must expect, so that a near tie goes to PyTorch."""
-    # It underrates oneDNN's strided kernels, which need no staging with the channels last.
-    if schedule.direct and max(call.stride) > 1 and is_channels_last(call.x):
+def _dense_margin(call: ConvCall, schedule: Schedule) -> float:
+    """`_MARGIN`, or more where the model overrates the dense kernels."""
+    # oneDNN's strided kernels need no staging with the channels last. Ours fuse a gate, though.
+    if schedule.direct and max(call.stride) > 1 and is_channels_last(call.x) and call.gate == NONE:
         return 1.45
-    # It is least sure of layers that are bound by memory, or leave most lanes idle.
-    return 1.3 if call.is_pointwise() or len(call.weight_u) <= 8 * call.groups else 1.1
+    # These layers are bound by memory, or leave most lanes idle.
+    return 1.3 if call.is_pointwise() or len(call.weight_u) <= 8 * call.groups else _MARGIN
 
 
 def tasks_of(call: ConvCall, training: bool) -> tuple[Task, ...]:
-    """Of one group: the forward pass, and in training the backward pass."""
+    """One group's forward pass, and in training its backward pass. None if a filter is too big."""
     shape = ConvShape.of_group(call)
     rows, columns = shape.rows, shape.columns
     if max(rows.extent(), columns.extent(), rows.stride, columns.stride) > LARGEST_TILE:

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from bconv import _cpu
-from bconv.ops.cpu import direct, native, spectral
-from bconv.ops.cpu.shapes import Schedule, Task, parts
-from bconv.ops.cpu.sharing import missed
+from bconv.ops.cpu import direct, grouped, native, spectral
+from bconv.ops.cpu.shapes import Schedule, Task, ceil_div
+from bconv.ops.cpu.sharing import miss_rate
+
+# None stands for PyTorch.
+Algorithm = Schedule | grouped.Schedule | None
 
 WEIGHTS: Mapping[str, Mapping[str, float]] = {
     "spectral forward": {
@@ -115,6 +118,40 @@ WEIGHTS: Mapping[str, Mapping[str, float]] = {
         "bfloat16_pixels": 1.19,
         "gates": 2.28,
     },
+    # For a layer of one group.
+    "grouped forward": {
+        "calls": 7840.0,
+        "copied": 0.251,
+        "edge_products": 0.00998,
+        "evicted_filters": 0.231,
+        "filters": 1.78,
+        "gates": 1.91,
+        "input_sums": 2.43,
+        "lone_products": 0.0128,
+        "products": 0.0687,
+        "products_by_taps": 0.353,
+        "strided_products": 0.043,
+        "sums": 1.94,
+        "tile_filters": 0.0707,
+        "transposed_outputs": 8.14,
+    },
+    "grouped backward": {
+        "calls": 14100.0,
+        "copied": 0.127,
+        "edge_products": 0.0567,
+        "evicted_filters": 3.83,
+        "filters": 35.7,
+        "gates": 4.06,
+        "input_sums": 5.92,
+        "products": 0.107,
+        "products_by_taps": 0.746,
+        "ragged_filters": 1.29,
+        "recomputed_products": 0.196,
+        "rows": 1.34,
+        "strided_products": 0.259,
+        "sums": 4.21,
+        "tiles": 196.0,
+    },
     "torch forward": {
         "products": 0.159,
         "ragged_products": 0.00405,
@@ -184,16 +221,18 @@ WEIGHTS: Mapping[str, Mapping[str, float]] = {
 }
 
 
-def counts(task: Task, schedule: Schedule | None) -> tuple[str, dict[str, float]]:
-    """The name of the weights that apply, and what they apply to. None stands for PyTorch."""
+def counts(task: Task, schedule: Algorithm) -> tuple[str, dict[str, float]]:
+    """The name of the weights that apply, and what they apply to."""
     direction = "backward" if task.backward else "forward"
     if schedule is None:
         return f"{'bfloat16' if task.bfloat16 else 'torch'} {direction}", torch_counts(task)
+    if isinstance(schedule, grouped.Schedule):
+        return f"grouped {direction}", grouped.counts(task, schedule)
     name, algorithm = ("direct", direct) if schedule.direct else ("spectral", spectral)
     return f"{name} {direction}", algorithm.counts(task, schedule) | _map_counts(task)
 
 
-def cost(task: Task, schedule: Schedule | None) -> float:
+def cost(task: Task, schedule: Algorithm) -> float:
     name, counted = counts(task, schedule)
     return sum(weight * counted[key] for key, weight in WEIGHTS[name].items())
 
@@ -207,17 +246,18 @@ def torch_cost(task: Task, x: Tensor) -> float:
 
 def _map_counts(task: Task) -> dict[str, float]:
     """What the layout, the type and the gate add, under any schedule."""
+    vectors = task.shape.map_vectors(*task.planes())
     return {
-        "planar_pixels": task.planar * task.map_vectors(),
-        "bfloat16_pixels": task.bfloat16 * task.map_vectors(),
-        "gates": task.gated * task.shape.pixels() * parts(task.shape.outputs, task.lanes),
+        "planar_pixels": task.planar * vectors,
+        "bfloat16_pixels": task.bfloat16 * vectors,
+        "gates": task.gated * task.shape.pixels() * ceil_div(task.shape.outputs, task.lanes),
     }
 
 
 def torch_counts(task: Task) -> dict[str, float]:
     # PyTorch keeps to the widest vectors, and the branches share them.
     shape, lanes = task.shape, native.lanes()
-    inputs, outputs = parts(shape.inputs, lanes), parts(shape.branches * shape.outputs, lanes)
+    inputs, outputs = ceil_div(shape.inputs, lanes), ceil_div(shape.branches * shape.outputs, lanes)
     filters = shape.inputs * shape.taps() * outputs
     products: float = shape.pixels() * filters
     # The input's gradient has the inputs along the lanes.
@@ -225,8 +265,7 @@ def torch_counts(task: Task) -> dict[str, float]:
     # oneDNN skips the taps that fall on padding.
     for axis in (shape.rows, shape.columns):
         products *= max(0.2, 1 - axis.padding * (axis.padding + 1) / (axis.extent() * axis.inputs))
-    vectors = shape.batch * shape.rows.inputs * shape.columns.inputs * inputs
-    vectors += shape.pixels() * outputs
+    vectors = shape.map_vectors(inputs, outputs)
     return {
         "products": products,
         "ragged_products": products * (inputs * lanes / shape.inputs - 1),
@@ -242,9 +281,9 @@ def torch_counts(task: Task) -> dict[str, float]:
         "large_values": shape.pixels()
         * shape.branches
         * shape.outputs
-        * missed(4 * shape.pixels() * shape.branches * shape.outputs),
+        * miss_rate(4 * shape.pixels() * shape.branches * shape.outputs),
         "values": shape.pixels() * shape.branches * shape.outputs,
-        "uncached_pixels": vectors * missed(4 * lanes * vectors),
+        "uncached_pixels": vectors * miss_rate(4 * lanes * vectors),
         "filters": filters,
         "calls": task.threads,
         "second_calls": task.threads * (shape.branches - 1),

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from bconv.ops.cpu.shapes import LARGEST_TILE, Axis, AxisShape, Schedule, Task, parts
-from bconv.ops.cpu.sharing import imbalance, missed, shares, team_choices
+from bconv.ops.cpu.shapes import LARGEST_TILE, Axis, AxisShape, Schedule, Task, ceil_div
+from bconv.ops.cpu.sharing import imbalance, miss_rate, shares, team_choices
 
 # A block should stay in a core's own cache, yet have enough pixels to repay packing the weights.
 BLOCK_BYTES = 768 << 10
@@ -19,16 +19,16 @@ def schedules(task: Task) -> Iterator[Schedule]:
     planes = 2 * spread * inputs + outputs if task.backward else spread * inputs + STRIP_VECTORS
     pixels = min(max(BLOCK_BYTES // (4 * task.lanes * planes), FEWEST_PIXELS), MOST_PIXELS)
     columns, across = _cut(shape.columns, 1)
-    fewest_down = parts(shape.rows.outputs(), pixels // columns.step)
+    fewest_down = ceil_div(shape.rows.outputs(), pixels // columns.step)
     # More tiles let the teams take bands of one image.
-    for down in (fewest_down, parts(fewest_down, task.threads) * task.threads):
+    for down in (fewest_down, ceil_div(fewest_down, task.threads) * task.threads):
         rows, down = _cut(shape.rows, down)
         tiled = Schedule(True, rows, columns, (down, across), block=1, teams=1)
         for schedule in (tiled, *team_choices(task, tiled, task.threads)):
             tiles = shares(task, schedule).largest
-            blocks = parts(tiles, max(1, pixels // (rows.step * columns.step)))
+            blocks = ceil_div(tiles, max(1, pixels // (rows.step * columns.step)))
             for paired in {False, task.bfloat16 and task.lanes == 16}:
-                yield schedule._replace(block=parts(tiles, blocks), paired=paired)
+                yield schedule._replace(block=ceil_div(tiles, blocks), paired=paired)
 
 
 def workspace_bytes(task: Task, schedule: Schedule) -> int:
@@ -60,11 +60,11 @@ def counts(task: Task, schedule: Schedule) -> dict[str, float]:
             products = max(scattered / inputs, pixels * weights / (members - inputs)) * members
         else:
             products = scattered * imbalance(inputs, members) + pixels * weights
-        sums = pixels * columns * parts(shape.branches * shape.outputs, TERMS_AT_ONCE)
+        sums = pixels * columns * ceil_div(shape.branches * shape.outputs, TERMS_AT_ONCE)
         packed = blocks * shape.branches * shape.outputs * inputs
     else:
-        products = pixels * weights * imbalance(parts(outputs, task.lanes // 4), members)
-        sums, packed = pixels * outputs * parts(weights, outputs * TERMS_AT_ONCE), 0
+        products = pixels * weights * imbalance(ceil_div(outputs, task.lanes // 4), members)
+        sums, packed = pixels * outputs * ceil_div(weights, outputs * TERMS_AT_ONCE), 0
     staged = tiles * schedule.rows.transform * schedule.columns.transform * inputs * waiting
     moved = staged + pixels * outputs
     if schedule.paired:
@@ -76,7 +76,7 @@ def counts(task: Task, schedule: Schedule) -> dict[str, float]:
         "sums": sums,
         "terms": shape.inputs * shape.taps() * threads,
         "weights": blocks * weights,
-        "uncached_weights": blocks * weights * missed(4 * task.lanes * weights),
+        "uncached_weights": blocks * weights * miss_rate(4 * task.lanes * weights),
         "packed_taps": packed,
         "copies": (schedule.teams - 1) * weights,
         "staged": staged,
@@ -84,19 +84,19 @@ def counts(task: Task, schedule: Schedule) -> dict[str, float]:
         "paired_weights": schedule.paired * blocks * weights,
         "pixels": pixels * outputs,
         "runs": tiles * (schedule.rows.transform * inputs + schedule.rows.step * outputs),
-        "uncached_pixels": moved * missed(4 * task.lanes * moved),
+        "uncached_pixels": moved * miss_rate(4 * task.lanes * moved),
         "shared_pixels": (members > 1) * moved,
         "ragged_pixels": task.ragged_pixels(),
         "idle_fills": (members > 1)
         * moved
-        * (imbalance(schedule.block * parts(max(shape.inputs, shape.outputs), 32), members) - 1),
+        * (imbalance(schedule.block * ceil_div(max(shape.inputs, shape.outputs), 32), members) - 1),
         "rounds": (members > 1) * blocks * threads,
         "calls": threads,
     }
 
 
 def _paired_share(task: Task, schedule: Schedule) -> float:
-    """Of the products. A plane or a pixel without a partner saves nothing."""
+    """The share of the products that is left in bfloat16 pairs. An odd one out saves nothing."""
     shape, lanes = task.shape, task.lanes
 
     def share(terms: int, run: int) -> float:
@@ -109,7 +109,9 @@ def _paired_share(task: Task, schedule: Schedule) -> float:
 
 
 def _cut(shape: AxisShape, fewest: int) -> tuple[Axis, int]:
-    """Into equal tiles, at least this many if there are enough outputs; and their number."""
+    """Cuts an axis into equal tiles, at least `fewest` if it can, and counts them."""
     outputs, longest = shape.outputs(), (LARGEST_TILE - shape.extent()) // shape.stride + 1
-    step = parts(outputs, max(fewest, parts(outputs, longest)))
-    return Axis((step - 1) * shape.stride + shape.extent(), step, *shape[2:]), parts(outputs, step)
+    step = ceil_div(outputs, max(fewest, ceil_div(outputs, longest)))
+    return Axis((step - 1) * shape.stride + shape.extent(), step, *shape[2:]), ceil_div(
+        outputs, step
+    )

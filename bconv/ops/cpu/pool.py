@@ -1,4 +1,4 @@
-"""Max-pooling."""
+"""The plan for max-pooling."""
 
 from typing import Any
 

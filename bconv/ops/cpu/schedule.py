@@ -4,14 +4,14 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from bconv.ops.cpu import direct, spectral
-from bconv.ops.cpu.cost import cost, torch_cost
+from bconv.ops.cpu.cost import Algorithm, cost, torch_cost
 from bconv.ops.cpu.shapes import WORKSPACE_BYTES, Schedule, Task
 from bconv.ops.reference.conv import ConvCall
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_schedule(task: Task) -> Schedule | None:
-    """None if no schedule fits the budget."""
+    """The cheapest dense schedule, or None if no schedule fits the budget."""
     return min(candidate_schedules(task), key=functools.partial(cost, task), default=None)
 
 
@@ -24,8 +24,8 @@ def candidate_schedules(task: Task) -> Iterator[Schedule]:
     )
 
 
-def expected_gain(tasks: Sequence[Task], schedules: Sequence[Schedule], call: ConvCall) -> float:
-    """Over PyTorch, which takes all groups in one call, as it would a larger batch."""
+def expected_gain(tasks: Sequence[Task], schedules: Sequence[Algorithm], call: ConvCall) -> float:
+    """PyTorch's cost over ours. It takes all groups in one call, as it would a larger batch."""
     whole = [t._replace(shape=t.shape._replace(batch=t.shape.batch * call.groups)) for t in tasks]
     theirs = sum(torch_cost(task, call.x) for task in whole)
     return theirs / (call.groups * sum(map(cost, tasks, schedules)))

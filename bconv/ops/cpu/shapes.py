@@ -10,11 +10,13 @@ LARGEST_TILE = max(_cpu.TRANSFORM_SIZES)
 WORKSPACE_BYTES = 224 << 20
 
 
-def parts(total: int, size: int) -> int:
+def ceil_div(total: int, size: int) -> int:
     return -(-total // size)
 
 
 class AxisShape(NamedTuple):
+    """One axis of a convolution."""
+
     inputs: int
     taps: int
     padding: int
@@ -29,6 +31,8 @@ class AxisShape(NamedTuple):
 
 
 class ConvShape(NamedTuple):
+    """The sizes of one group of a convolution."""
+
     batch: int
     inputs: int
     outputs: int
@@ -46,9 +50,18 @@ class ConvShape(NamedTuple):
         outputs = weight[0] // call.groups
         return ConvShape(x[0], weight[1], outputs, len(call.weights()), rows, columns)
 
+    def output_sides(self) -> tuple[int, int]:
+        return self.rows.outputs(), self.columns.outputs()
+
     def pixels(self) -> int:
-        """Of the output."""
-        return self.batch * self.rows.outputs() * self.columns.outputs()
+        """The number of pixels in the output."""
+        return self.batch * math.prod(self.output_sides())
+
+    def map_vectors(self, inputs: int, outputs: int) -> int:
+        """The vectors in both maps, given those in one pixel of each."""
+        return (
+            self.batch * self.rows.inputs * self.columns.inputs * inputs + self.pixels() * outputs
+        )
 
     def phases(self) -> int:
         return self.rows.stride * self.columns.stride
@@ -93,27 +106,20 @@ class Task(NamedTuple):
     def planes(self) -> tuple[int, int]:
         """Vectors of channels in the input, and in all branches of the output."""
         shape = self.shape
-        return parts(shape.inputs, self.lanes), shape.branches * parts(shape.outputs, self.lanes)
-
-    def map_vectors(self) -> int:
-        """Of the input, and of all branches of the output."""
-        shape, (inputs, outputs) = self.shape, self.planes()
-        return (
-            shape.batch * shape.rows.inputs * shape.columns.inputs * inputs
-            + shape.pixels() * outputs
+        return ceil_div(shape.inputs, self.lanes), shape.branches * ceil_div(
+            shape.outputs, self.lanes
         )
 
     def ragged_pixels(self) -> int:
         """Vectors that are only part full, and so are moved through a buffer."""
         shape = self.shape
-        inputs = shape.batch * shape.rows.inputs * shape.columns.inputs
-        return (
-            bool(shape.inputs % self.lanes) * inputs
-            + bool(shape.outputs % self.lanes) * shape.branches * shape.pixels()
-        )
+        inputs, outputs = (bool(count % self.lanes) for count in (shape.inputs, shape.outputs))
+        return shape.map_vectors(inputs, shape.branches * outputs)
 
 
 class Schedule(NamedTuple):
+    """How the dense kernels run a pass: the algorithm, its tiles, and how threads share them."""
+
     direct: bool  # or else spectral
     rows: Axis
     columns: Axis
@@ -121,12 +127,12 @@ class Schedule(NamedTuple):
     block: int
     teams: int
     banded: bool = False  # teams take parts of images
-    chunk: Chunk = Chunk(0, 0)  # no rows: the filters' spectra are held whole
+    chunk: Chunk = Chunk(0, 0)  # no rows: the transformed filters are held whole
     reuses_filters: bool = False
     paired: bool = False  # the direct kernels multiply in bfloat16
 
     def bins(self) -> int:
-        """As in csrc/vector/transform.h."""
+        """The frequencies in a tile's transform, as in csrc/vector/transform.h."""
         height, width = self.rows.phase_length(), self.columns.phase_length()
         return (2 - width % 2) * (height // 2 + 1) + (width - 1) // 2 * height
 
@@ -145,9 +151,9 @@ def axis_choices(shape: AxisShape) -> list[tuple[Axis, int]]:
 
 
 def cut_axis(shape: AxisShape, size: int) -> tuple[Axis, int]:
-    """Into transforms of this size; and how many it takes."""
+    """Cuts an axis into transforms of this size, and counts them."""
     outputs = shape.outputs()
     # A lone tile needs padding on one side only, since the zeros wrap around.
     whole = size >= max(shape.inputs + shape.padding, (outputs - 1) * shape.stride + 1)
     step = outputs if whole else (size - shape.extent()) // shape.stride + 1
-    return Axis(size, step, *shape[2:]), parts(outputs, step)
+    return Axis(size, step, *shape[2:]), ceil_div(outputs, step)

@@ -4,21 +4,23 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bconv.ops.cpu.shapes import Schedule, Task, parts
+from bconv.ops.cpu.shapes import Schedule, Task, ceil_div
 
 
 class Shares(NamedTuple):
+    """The runs of tiles that the teams take."""
+
     number: int
     largest: int  # in tiles
 
     def blocks(self, block: int) -> int:
-        return self.number * parts(self.largest, block)
+        return self.number * ceil_div(self.largest, block)
 
 
 def shares(task: Task, schedule: Schedule) -> Shares:
     grain, grains = _grains(task, schedule)
     count = schedule.teams * (2 if schedule.banded and task.backward else 1)
-    return Shares(count, parts(grains, count) * grain)
+    return Shares(count, ceil_div(grains, count) * grain)
 
 
 def team_choices(task: Task, schedule: Schedule, limit: int) -> Iterator[Schedule]:
@@ -30,7 +32,7 @@ def team_choices(task: Task, schedule: Schedule, limit: int) -> Iterator[Schedul
     if schedule.tiles != (1, 1) and (teams < sizes[-1] or imbalance(batch, teams) > 1.1):
         most = _grains(task, schedule._replace(banded=True))[1]
         if task.backward:
-            reach = parts(schedule.rows.transform, schedule.rows.step * schedule.rows.stride)
+            reach = ceil_div(schedule.rows.transform, schedule.rows.step * schedule.rows.stride)
             most //= 2 * max(1, reach - 1)
         if (teams := max(size for size in sizes if size <= max(1, most))) > 1:
             yield schedule._replace(teams=teams, banded=True)
@@ -38,10 +40,10 @@ def team_choices(task: Task, schedule: Schedule, limit: int) -> Iterator[Schedul
 
 def imbalance(units: int, workers: int) -> float:
     """How much longer the work takes than if it divided evenly."""
-    return parts(units, workers) * workers / units
+    return ceil_div(units, workers) * workers / units
 
 
-def missed(working_bytes: float, cache_bytes: int = 8 << 20) -> float:
+def miss_rate(working_bytes: float, cache_bytes: int = 8 << 20) -> float:
     """Roughly the share of accesses that miss such a cache."""
     return working_bytes / (working_bytes + cache_bytes)
 

@@ -11,9 +11,9 @@ from bconv.ops.cpu.shapes import (
     Schedule,
     Task,
     axis_choices,
-    parts,
+    ceil_div,
 )
-from bconv.ops.cpu.sharing import imbalance, missed, shares, team_choices
+from bconv.ops.cpu.sharing import imbalance, miss_rate, shares, team_choices
 
 # As kBlockRows in csrc/vector/product.h, and kGroupVectors in csrc/vector/pixels.h.
 BLOCK_ROWS, GROUP_CHANNELS = 4, 32
@@ -25,7 +25,7 @@ SMALL_BLOCK, LARGE_BLOCK = 16, 64
 FEWEST_TEAM_TILES, FULL_SHARE = 8, 32
 # Each block transforms chunked filters anew.
 CHUNKED_BLOCKS = (48, 128)
-# Inference keeps the filters' spectra, if they are no larger than this.
+# Inference caches the transformed filters, if they are no larger than this.
 REUSE_BYTES = 16 << 20
 
 
@@ -48,14 +48,14 @@ def schedules(task: Task) -> Iterator[Schedule]:
 
 def workspace_bytes(task: Task, schedule: Schedule) -> int:
     per_tile, fixed = _footprint(task, schedule)
-    return fixed + per_tile * parts(schedule.block, BLOCK_ROWS) * BLOCK_ROWS
+    return fixed + per_tile * ceil_div(schedule.block, BLOCK_ROWS) * BLOCK_ROWS
 
 
 def counts(task: Task, schedule: Schedule) -> dict[str, float]:
     shape, threads, bins = task.shape, task.threads, schedule.bins()
     # Rows and columns go through the transforms in pairs, so an odd size saves only products.
     height, width = (
-        2 * parts(axis.phase_length(), 2) for axis in (schedule.rows, schedule.columns)
+        2 * ceil_div(axis.phase_length(), 2) for axis in (schedule.rows, schedule.columns)
     )
     split = shares(task, schedule)
     tiles, blocks = split.number * split.largest, split.blocks(schedule.block)
@@ -68,15 +68,15 @@ def counts(task: Task, schedule: Schedule) -> dict[str, float]:
     per_tile, filter_bytes = _footprint(task, schedule)
     slot_bytes = per_tile * schedule.block
     # Threads that have no tile to transform, or no columns to multiply, wait for the others.
-    busy_tiles = max(tiles, threads / parts(max(shape.inputs, shape.outputs), GROUP_CHANNELS))
+    busy_tiles = max(tiles, threads / ceil_div(max(shape.inputs, shape.outputs), GROUP_CHANNELS))
     chunked, sweeps = schedule.chunk.rows > 0, 1
     if chunked:
         rows, columns = (outputs, inputs) if task.backward else (inputs, outputs)
-        column_parts = parts(columns, schedule.chunk.columns)
+        column_parts = ceil_div(columns, schedule.chunk.columns)
         filters *= imbalance(column_parts * (1 + task.backward), threads)
-        sweeps = column_parts * parts(rows, schedule.chunk.rows)
+        sweeps = column_parts * ceil_div(rows, schedule.chunk.rows)
     fresh_filters = blocks * filters if chunked else (not schedule.reuses_filters) * filters
-    products = blocks * parts(tiles, blocks * BLOCK_ROWS) * BLOCK_ROWS * bins * filters
+    products = blocks * ceil_div(tiles, blocks * BLOCK_ROWS) * BLOCK_ROWS * bins * filters
     tile_bins, shared = tiles * planes * bins, schedule.teams < threads
     return {
         "butterflies": busy_tiles * planes * butterflies,
@@ -87,16 +87,16 @@ def counts(task: Task, schedule: Schedule) -> dict[str, float]:
         "input_pixels": tiles * inputs * height * width,
         "filter_bins": fresh_filters * bins,
         "filters": fresh_filters,
-        "evicted_bins": tile_bins * missed(per_tile / schedule.teams, CORE_CACHE_BYTES),
-        "uncached_bins": tile_bins * missed(slot_bytes + filter_bytes),
+        "evicted_bins": tile_bins * miss_rate(per_tile / schedule.teams, CORE_CACHE_BYTES),
+        "uncached_bins": tile_bins * miss_rate(slot_bytes + filter_bytes),
         "shared_bins": shared * tile_bins,
         "chunked_bins": chunked * tile_bins,
         "products": products,
-        "chunked_products": chunked * products * missed(slot_bytes),
+        "chunked_products": chunked * products * miss_rate(slot_bytes),
         "matrices": blocks * bins * sweeps,
-        "uncached_filter_reads": blocks * bins * filters * missed(filter_bytes),
+        "uncached_filter_reads": blocks * bins * filters * miss_rate(filter_bytes),
         "filter_butterflies": fresh_filters * butterflies,
-        "uncached_filter_bins": fresh_filters * bins * missed(filter_bytes),
+        "uncached_filter_bins": fresh_filters * bins * miss_rate(filter_bytes),
         "filter_rows": fresh_filters * shape.rows.taps / shape.rows.stride,
         "filter_taps": filters * shape.taps() / shape.phases(),
         "strided_taps": (shape.phases() > 1) * fresh_filters * shape.taps() / shape.phases(),
@@ -120,7 +120,7 @@ def _footprint(task: Task, schedule: Schedule) -> tuple[int, int]:
     slot = outputs + inputs if apart else max(outputs, task.shape.branches * inputs)
     if schedule.chunk.rows:
         # Packed planes hold three numbers for each two.
-        slot += parts(3 * outputs, 2) + inputs if task.backward else parts(3 * inputs, 2)
+        slot += ceil_div(3 * outputs, 2) + inputs if task.backward else ceil_div(3 * inputs, 2)
         filters = task.threads * task.lanes * schedule.chunk.rows * schedule.chunk.columns
     else:
         filters = (1 + task.backward * schedule.teams) * task.lanes * inputs * outputs
@@ -167,15 +167,15 @@ def _with_whole_filters(task: Task, schedule: Schedule) -> Iterator[Schedule]:
 
 def _with_block(task: Task, schedule: Schedule, wanted: int) -> Schedule:
     tiles = shares(task, schedule).largest
-    blocks = parts(tiles, max(BLOCK_ROWS, min(wanted, _most_tiles(task, schedule))))
-    return schedule._replace(block=min(tiles, parts(tiles, blocks * BLOCK_ROWS) * BLOCK_ROWS))
+    blocks = ceil_div(tiles, max(BLOCK_ROWS, min(wanted, _most_tiles(task, schedule))))
+    return schedule._replace(block=min(tiles, ceil_div(tiles, blocks * BLOCK_ROWS) * BLOCK_ROWS))
 
 
 def _chunk(task: Task, tiles: int) -> Chunk:
     """Deep for many tiles, whose sums each chunk rewrites; narrow if threads would idle."""
     rows, columns = _planes(task)[:: -1 if task.backward else 1]
     width = GROUP_CHANNELS // task.lanes
-    while width > 1 and (1 + task.backward) * parts(columns, width) < task.threads:
+    while width > 1 and (1 + task.backward) * ceil_div(columns, width) < task.threads:
         width //= 2
-    depth = parts(max(32, tiles), task.lanes)
-    return Chunk(parts(rows, parts(rows, depth)), min(width, columns))
+    depth = ceil_div(max(32, tiles), task.lanes)
+    return Chunk(ceil_div(rows, ceil_div(rows, depth)), min(width, columns))

@@ -1,4 +1,4 @@
-"""The fused stem, for RGB frames."""
+"""The plan for the fused stem, which takes RGB frames."""
 
 from typing import Any
 

@@ -13,17 +13,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from bconv import internals
-from bconv.ops.cache import recall, remember, signature
+from bconv.ops.cache import insert, lookup, signature
 from bconv.ops.gpu import frozen, store
 from bconv.ops.gpu.device import is_capturing
+from bconv.ops.gpu.settings import VARIABLE, settings
 from bconv.ops.gpu.trials import DeviceFaultError, Times, Trials
 from bconv.ops.gpu.work import PLAIN, TRITON, Work, work_of
 from bconv.ops.reference.call import Plan, split
 
-VARIABLE = "BCONV_GPU_CANDIDATE"
 FASTEST = "fastest"
 STACKED = "stacked"
 # A name without its suffix stands for the best guess of its family.
@@ -36,8 +35,6 @@ QUIET_SECONDS = 2.0
 # Sizes this many doublings apart have the same few contenders.
 NEAR = 2
 
-_RAW_VARIABLE = os.environ.encodekey(VARIABLE)
-
 
 @dataclass(frozen=True)
 class Decision:
@@ -49,18 +46,6 @@ class Decision:
     plans: tuple[Plan | None, ...] = (None, None)
     times: dict[str, Times] = field(default_factory=dict)
     dropped: dict[str, str] = field(default_factory=dict)
-
-
-def settings(x: Tensor) -> tuple[Any, ...]:
-    """What a choice depends on beside the call. The last says whether a graph will replay it."""
-    return (
-        internals.raw_variable(_RAW_VARIABLE),
-        internals.fp32_precision("cuda", "conv"),
-        internals.fp32_precision("cuda", "matmul"),
-        internals.is_deterministic() or internals.is_cudnn_deterministic(),
-        frozen.current.get() is not None
-        or (x.is_cuda and torch.cuda.is_current_stream_capturing()),
-    )
 
 
 def prepare(call: Any, needs: Sequence[bool]) -> Plan | None:
@@ -77,7 +62,7 @@ def decide(call: Any, needs: Sequence[bool]) -> Decision:
         raise ValueError(f"{VARIABLE} must be one of {', '.join(SETTINGS)}; got {setting!r}")
     mode += [eager, setting, deterministic]
     key = (Decision, type(call), signature(tensors), options, tuple(needs), *mode)
-    if found := recall(key):
+    if found := lookup(key):
         return found
     work = work_of(call, needs)
     if setting != FASTEST or not work.candidates:
@@ -96,7 +81,7 @@ def decide(call: Any, needs: Sequence[bool]) -> Decision:
     finally:
         notice.cancel()
         frozen.current.reset(token)
-    remember(key, decision)
+    insert(key, decision)
     return decision
 
 

@@ -1,4 +1,4 @@
-"""What an operation says about itself, and what a backend gives in return."""
+"""The two types between operations and backends: a `Call`, and the `Plan` that runs it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -54,13 +54,13 @@ class Plan(NamedTuple):
 
 
 def split(call: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Its tensors and its options."""
+    """Splits a call into its tensors and its options."""
     count = sum(value is None or isinstance(value, Tensor) for value in call)
     return call[:count], call[count:]
 
 
 def rebuilder(call: Any) -> Callable[[Tensors], Any]:
-    """Makes such a call of other tensors, and holds none of this one's."""
+    """A function that makes the same call on other tensors. It keeps none of this one's alive."""
     kind, options = type(call), split(call)[1]
     return lambda tensors: kind(*tensors, *options)
 

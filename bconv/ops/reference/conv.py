@@ -93,11 +93,16 @@ class ConvCall(NamedTuple):
         small = self.groups > 1 and inputs < 8 and (outputs < 8 or self.groups >= 8)
         return small and self.suits_cpu_kernels()
 
+    def is_cheap_to_recompute(self) -> bool:
+        """Whether, on a CPU, the grouped kernels are likely to serve it, which save no branches."""
+        narrow = self.groups == 1 and self.weight_u.shape[0] * self.weight_u.shape[1] <= 16
+        return self.has_small_groups() or (narrow and self.suits_cpu_kernels())
+
     def is_plain(self) -> bool:
         return self.weight_v is None and self.gate == NONE
 
     def is_pointwise(self) -> bool:
-        """One matrix product."""
+        """Whether it is a 1×1 layer that amounts to one matrix product."""
         return max(*self.weight_u.shape[2:], *self.stride, self.groups) == 1 > max(self.padding)
 
     def is_left_to_compiler(self) -> bool:

@@ -16,6 +16,8 @@ LARGEST_WINDOW = 16
 
 
 class Window(NamedTuple):
+    """A max-pool's square window."""
+
     size: int
     stride: int
     padding: int

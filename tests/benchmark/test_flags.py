@@ -1,16 +1,16 @@
-"""torch's precision switches, under both of its APIs."""
+"""torch's precision flags, under both of its APIs."""
 
 import subprocess
 import sys
 
-# A process of its own, since no call returns cuDNN's switch to the state in which it starts.
+# A process of its own, since no call returns cuDNN's flag to the state in which it starts.
 PROGRAM = """
 import itertools, os, traceback, torch
 from bconv.benchmark.setting import Setting
-from bconv.benchmark.switches import torch_switches
+from bconv.benchmark.flags import torch_flags
 
 b = torch.backends
-SWITCHES = b, b.cudnn, b.cudnn.conv, b.cudnn.rnn, b.cuda.matmul, b.mkldnn, b.mkldnn.matmul
+FLAGS = b, b.cudnn, b.cudnn.conv, b.cudnn.rnn, b.cuda.matmul, b.mkldnn, b.mkldnn.matmul
 
 def older():
     for read in ("b.cudnn.allow_tf32", "b.cuda.matmul.allow_tf32",
@@ -21,17 +21,17 @@ def older():
             yield "mixed"
 
 def state():
-    # What each switch says now, and what it would say after a change at the top.
+    # What each flag says now, and what it would say after a change at the top.
     top, seen = b.fp32_precision, []
     for b.fp32_precision in (top, "ieee", "tf32", "none", top):
-        seen.append([*(switch.fp32_precision for switch in SWITCHES), *older()])
+        seen.append([*(flag.fp32_precision for flag in FLAGS), *older()])
     return seen
 
 def attempt(start, precision):
     exec(start)
     before = state()
     try:
-        with torch_switches(Setting("cuda", precision)):
+        with torch_flags(Setting("cuda", precision)):
             wanted = "tf32" if precision == "tf32" else "ieee"
             assert b.cudnn.conv.fp32_precision == b.cuda.matmul.fp32_precision == wanted
             assert b.cuda.matmul.allow_tf32 == (wanted == "tf32") and b.cudnn.benchmark

@@ -12,11 +12,11 @@ from bconv.benchmark.plain import Implementation
 from bconv.benchmark.setting import Setting
 from bconv.internals import fp32_precision, set_fp32_precision
 from bconv.ops.backends import uses_triton
-from bconv.ops.gpu.selection import VARIABLE
+from bconv.ops.gpu.settings import VARIABLE
 from bconv.train.device import choose_device
 
 Result = TypeVar("Result")
-# torch's `fp32_precision` switches by their inner names, since oneDNN's has no setter of its own.
+# torch's `fp32_precision` flags by their inner names, since oneDNN's has no setter of its own.
 _PARENTS = ("generic", "all"), ("cuda", "all"), ("mkldnn", "all")
 _PRODUCTS = ("cuda", "matmul"), ("mkldnn", "matmul")
 
@@ -37,7 +37,7 @@ def runs_triton(setting: Setting) -> bool:
     return uses_triton(torch.device(setting.device))
 
 
-def narrowed(tensor: Tensor, setting: Setting) -> Tensor:
+def to_setting(tensor: Tensor, setting: Setting) -> Tensor:
     """On the setting's device, and of the type in which the layer before would hand it over."""
     narrow = setting.precision == "bfloat16" and tensor.is_floating_point()
     return tensor.to(setting.device, torch.bfloat16 if narrow else tensor.dtype)
@@ -52,25 +52,25 @@ def epsilon(setting: Setting, dtype: torch.dtype = torch.float32) -> float:
     return torch.finfo(dtype).eps
 
 
-def applied(
+def under_setting(
     run: Callable[[], Result], setting: Setting, implementation: Implementation
 ) -> Callable[[], Result]:
     if not (setting.on_gpu or implementation.candidate):
         return run
     variables = {VARIABLE: implementation.candidate} if implementation.candidate else {}
 
-    def run_with_switches() -> Result:
-        with torch_switches(setting), environment(**variables):
+    def run_with_flags() -> Result:
+        with torch_flags(setting), environment(**variables):
             return run()
 
-    return run_with_switches
+    return run_with_flags
 
 
 @contextmanager
-def torch_switches(setting: Setting) -> Iterator[None]:
+def torch_flags(setting: Setting) -> Iterator[None]:
     """Sets a GPU's precision and cuDNN's benchmark mode, and puts back exactly what was there.
 
-    A switch that was never set inherits, and reading it does not tell. cuDNN's convolutions cannot
+    A flag that was never set inherits, and reading it does not tell. cuDNN's convolutions cannot
     even be returned to that state, so they are steered through their parent wherever they follow.
     """
     if not setting.on_gpu:
@@ -79,11 +79,11 @@ def torch_switches(setting: Setting) -> Iterator[None]:
     read, write = fp32_precision, set_fp32_precision
     tf32, cudnn = setting.precision == "tf32", torch.backends.cudnn
     wanted, own, benchmark = "tf32" if tf32 else "ieee", {}, cudnn.benchmark
-    # Under parents that say nothing, each switch shows its own value.
-    for switch in (*_PARENTS, *_PRODUCTS):
-        own[switch] = read(*switch)
-        write(*switch, "none" if switch in _PARENTS else "ieee")
-    # The older switch can be read now that no newer one contradicts it.
+    # Under parents that say nothing, each flag shows its own value.
+    for flag in (*_PARENTS, *_PRODUCTS):
+        own[flag] = read(*flag)
+        write(*flag, "none" if flag in _PARENTS else "ieee")
+    # The older flag can be read now that no newer one contradicts it.
     older = torch.get_float32_matmul_precision()
     try:
         write("cuda", "all", wanted)
@@ -97,8 +97,8 @@ def torch_switches(setting: Setting) -> Iterator[None]:
     finally:
         cudnn.benchmark = benchmark
         torch.set_float32_matmul_precision(older)
-        for switch, value in own.items():
-            write(*switch, value)
+        for flag, value in own.items():
+            write(*flag, value)
 
 
 @contextmanager

@@ -1,9 +1,9 @@
-"""torch's precision switches neither reach a spectrum nor are changed by one."""
+"""torch's precision flags neither reach a spectrum nor are changed by one."""
 
 import subprocess
 import sys
 
-# In a process of its own, since the switches cannot be put back.
+# In a process of its own, since the flags cannot be put back.
 SCRIPT = """
 import torch, bconv
 from torch.overrides import TorchFunctionMode
@@ -12,12 +12,12 @@ backends = torch.backends
 owners = [backends, backends.cudnn, backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn]
 owners += [backends.mkldnn.conv, backends.mkldnn.matmul]
 
-def switches():
+def flags():
     return [owner.fp32_precision for owner in owners]
 
 class Watch(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        assert switches() == before, function
+        assert flags() == before, function
         products = ("matmul", "mm", "bmm", "tensordot", "einsum", "linear")
         if backends.mkldnn.conv.fp32_precision == "tf32":
             products += ("conv2d", "conv_transpose2d")
@@ -36,21 +36,21 @@ def work():
     bconv.decompose(bconv.BConv2D(6, 8, 3), torch.randn(1, 8, 3, 3), top=1)
 
 backends.fp32_precision = "tf32"
-before = switches()
+before = flags()
 with Watch():
     work()
 backends.fp32_precision = "ieee"
-assert set(switches()) == {"ieee"}, switches()
+assert set(flags()) == {"ieee"}, flags()
 
 torch.set_float32_matmul_precision("medium")
-backends.cuda.matmul.fp32_precision = "ieee"  # a mix, in which reading the older switches raises
-before = switches()
+backends.cuda.matmul.fp32_precision = "ieee"  # a mix, in which reading the older flags raises
+before = flags()
 with Watch():
     work()
-assert switches() == before
+assert flags() == before
 """
 
 
-def test_the_switches_are_never_set_and_no_product_is_lowered():
+def test_the_flags_are_never_set_and_no_product_is_lowered():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
