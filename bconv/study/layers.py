@@ -80,7 +80,8 @@ def last_for_policy(agent: nn.Module, names: Sequence[str], frames: Tensor) -> s
     """The last of these layers on which the logits depend. Others may only serve the value."""
 
     def disturb(layer: nn.Module, given: object, y: Tensor) -> Tensor:
-        return y + torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
+        # Noise that is only added would be lost in a trained agent's huge values on odd frames.
+        return torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
 
     def logits() -> Tensor | None:
         outputs = agent(frames.to(device_of(agent), copy=True))
@@ -91,7 +92,7 @@ def last_for_policy(agent: nn.Module, names: Sequence[str], frames: Tensor) -> s
         for name in reversed(names):
             with agent.get_submodule(name).register_forward_hook(disturb):
                 after = logits()
-            if before is None or after is None or not torch.equal(before, after):
+            if before is None or after is None or not before.allclose(after, 0, 0, equal_nan=True):
                 return name
     return None
 

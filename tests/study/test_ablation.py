@@ -8,16 +8,27 @@ from unittest import mock
 import pytest
 import torch
 
-from bconv.agents import Checkpoint, ReluImpala, Stage, save
+from bconv.agents import Checkpoint, ReluImpala, Stage, load, save
 from bconv.cli import main
 from bconv.envs.games import Levels
-from bconv.envs.maze_engine import level_mazes
+from bconv.envs.maze_engine import level_mazes, render
 from bconv.evaluate import Policy, play_mazes
 from bconv.evaluate.walks import Views, walk
-from bconv.study import MazeSource, ablate, ablated, ablation, played_frames
+from bconv.study import MazeSource, ablate, ablated, ablation, action_spectra, played_frames
 from bconv.study.ablation import Outcome
 
 MAZES = list(level_mazes([0, 2, 11, 14, 15]))
+
+
+def test_a_trained_agents_layers_are_found_without_frames():
+    """It is then traced on noise, where its values are huge."""
+    agent, frames = load("maze"), torch.from_numpy(render(MAZES))
+    found, expected = action_spectra(agent), action_spectra(agent, frames)
+    torch.testing.assert_close(found.eigenvalues, expected.eigenvalues)
+    for target in ("actions", "last-conv"):
+        with torch.no_grad(), ablated(agent, target, 1):
+            logits = agent(frames)[0]
+        assert not torch.allclose(logits, agent(frames)[0], atol=1e-2)
 
 
 @pytest.mark.parametrize("greedy", [False, True])
