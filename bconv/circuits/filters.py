@@ -124,8 +124,7 @@ class ProductFilters:
             )
         for i in shared:
             if self._fits(x := firsts[i], self.spectrum.patches.shape[0]) and (
-                not self.is_conv
-                or self.spectrum.top(1).activations(x.tensor[:1]).shape[3:] == self.places
+                not self.is_conv or self.spectrum.patches.grid(x.shape[2:]) == self.places
             ):
                 return i
         raise self._misfit(name)

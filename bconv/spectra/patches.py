@@ -4,6 +4,7 @@ A row lists a patch's entries in `unfold`'s order, over all input channels, and 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -83,6 +84,14 @@ class Patches:
     def is_pointwise(self) -> bool:
         """Whether each pixel is one patch."""
         return self.extent == self.stride == (1, 1) and self.amounts[1] == self.skip == (0, 0)
+
+    def grid(self, size: Sequence[int]) -> tuple[int, ...]:
+        """The rows and columns of patches in a map of this size."""
+        axes = zip(size, *self.amounts, self.skip, self.extent, self.stride, strict=True)
+        return tuple(
+            (side + before + after - skip - extent) // stride + 1
+            for side, before, after, skip, extent, stride in axes
+        )
 
     def undilated(self) -> "Patches":
         return replace(self, shape=(self.shape[0], *self.extent), dilation=(1, 1))
