@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+from scipy import special  # scipy.stats would add a second to every command
 
 CONFIDENCE = 0.95
 RESAMPLES = 400
@@ -78,8 +78,12 @@ def wilson_interval(successes: int, trials: int, confidence: float = CONFIDENCE)
         raise ValueError(
             f"need at least 1 trial and 0 to `trials` successes; got {successes} of {trials}"
         )
-    low, high = stats.binomtest(successes, trials).proportion_ci(confidence, method="wilson")
-    return Estimate(float(successes / trials), float(low), float(high), int(trials))
+    z, share = float(special.ndtri((1 + confidence) / 2)), float(successes / trials)
+    centre = (successes + z * z / 2) / (trials + z * z)
+    half_width = z * math.sqrt(successes * (1 - share) + z * z / 4) / (trials + z * z)
+    low = 0.0 if successes == 0 else float(centre - half_width)
+    high = 1.0 if successes == trials else float(centre + half_width)
+    return Estimate(share, low, high, int(trials))
 
 
 def mean_interval(samples: Iterable[float], confidence: float = CONFIDENCE) -> Estimate:
@@ -107,7 +111,7 @@ def mean_interval(samples: Iterable[float], confidence: float = CONFIDENCE) -> E
     mean = float(values.mean())
     if count == 1:
         return Estimate(mean, None, None, 1)
-    quantile = stats.t.ppf((1 + confidence) / 2, count - 1)
+    quantile = special.stdtrit(count - 1, (1 + confidence) / 2)
     half_width = float(quantile * values.std(ddof=1) / math.sqrt(count))
     return Estimate(mean, mean - half_width, mean + half_width, count)
 

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from bconv.stats import (
     Estimate,
@@ -20,6 +21,15 @@ def test_wilson_interval(successes, trials, low, high):
     share = wilson_interval(successes, trials)
     assert (share.value, share.count) == (successes / trials, trials)
     assert (share.low, share.high) == pytest.approx((low, high), abs=5e-5)
+
+
+@pytest.mark.parametrize("confidence", [0.5, 0.95, 0.999])
+@pytest.mark.parametrize("trials", [1, 7, 1000])
+def test_wilson_interval_is_scipys(trials, confidence):
+    for successes in {0, 1, trials // 3, trials - 1, trials}:
+        share = wilson_interval(successes, trials, confidence)
+        expected = stats.binomtest(successes, trials).proportion_ci(confidence, method="wilson")
+        assert (share.low, share.high) == pytest.approx(tuple(expected), rel=1e-12)
 
 
 def test_mean_interval_uses_students_t():
