@@ -25,6 +25,8 @@ _AWKWARD = {
     "grouped": LayerShape(16, 64, 64, 28, 28, groups=2),
     "depthwise": LayerShape(16, 64, 64, 28, 28, groups=64),
     "rgb": LayerShape(64, in_channels=3, kernel=3),
+    "grey": LayerShape(128, 1, 16, 28, 28, kernel=5),
+    "to-rgb": LayerShape(16, 32, 3, 64, 64, kernel=3),
     "narrow": LayerShape(64, 8, 8, kernel=3),
     "one-channel": LayerShape(1, 1, 1, 256, 256),
     "wide": LayerShape(1, 512, 512, 7, 7, kernel=3),

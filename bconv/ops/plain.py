@@ -62,9 +62,8 @@ def _tuned_formulation(call: ConvCall) -> Any:
     count, outputs, height, width = call.output_shape()
     if max(x.numel(), weight.numel(), count * outputs * height * width) < _SMALLEST_RELAID:
         return None
-    # Such a layer is bound by memory, and the gate would read a stack's halves with gaps.
-    if call.is_pointwise() and is_channels_last(x) and call.saved_bytes() > 4 << 20:
-        return None
+    if is_channels_last(x) and _is_bound_by_its_output(call):
+        return None  # the gate would read a stack's halves with gaps
     if is_channels_last(weight):
         return _stacked
     if x.dtype == torch.float64 and call.groups == 1 and 0 < count * height * width <= outputs:
@@ -80,6 +79,13 @@ def _tuned_formulation(call: ConvCall) -> Any:
         # One channel has no layout of its own, and so few outputs are twice as fast channels-last.
         return lambda call: _stacked(call, torch.channels_last).contiguous()
     return _stacked
+
+
+def _is_bound_by_its_output(call: ConvCall) -> bool:
+    outputs, inputs = call.weight_u.shape[:2]
+    if call.x.dtype == torch.bfloat16 and inputs < 8 and max(*call.stride, call.groups) == 1:
+        return True
+    return call.is_pointwise() and outputs >= inputs and call.saved_bytes() > 4 << 20
 
 
 def _in_layout(inner: torch.memory_format, outer: torch.memory_format) -> Any:

@@ -57,12 +57,12 @@ def _suits_blas(call: ConvCall) -> bool:
 
 
 def _dense_margin(call: ConvCall, schedule: Schedule) -> float:
-    """`_MARGIN`, or more where the model overrates the dense kernels."""
-    # oneDNN's strided kernels need no staging with the channels last. Ours fuse a gate, though.
-    if schedule.direct and max(call.stride) > 1 and is_channels_last(call.x) and call.gate == NONE:
-        return 1.45
-    # These layers are bound by memory, or leave most lanes idle.
-    return 1.3 if call.is_pointwise() or len(call.weight_u) <= 8 * call.groups else _MARGIN
+    """`_MARGIN`, or more where the model is least sure of the dense kernels."""
+    # oneDNN's strided kernels need no staging with the channels last.
+    strided = schedule.direct and max(call.stride) > 1 and is_channels_last(call.x)
+    # The others are bound by memory, or leave most lanes idle.
+    unsure = strided or call.is_pointwise() or len(call.weight_u) <= 8 * call.groups
+    return 1.3 if unsure else _MARGIN
 
 
 def tasks_of(call: ConvCall, training: bool) -> tuple[Task, ...]:
