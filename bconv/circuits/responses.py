@@ -13,6 +13,7 @@ from bconv.nn import FCBilinear
 from bconv.nn.reading.state import left_as_found
 from bconv.spectra import Spectrum
 from bconv.spectra.arguments import Indices, as_indices
+from bconv.spectra.spectrum import filter_labels
 
 Respond = Callable[[Tensor], Tensor]
 
@@ -64,14 +65,8 @@ class Responses:
 
     def labels(self, count: int) -> Sequence[str]:
         """For the `count` filters."""
-        if isinstance(spectrum := self.filters, Spectrum):
-            return [
-                f"{label}, filter {i}, λ = {value:+.3g}"
-                for label, values in zip(
-                    spectrum.labels, spectrum.eigenvalues.tolist(), strict=True
-                )
-                for i, value in enumerate(values)
-            ]
+        if isinstance(self.filters, Spectrum):
+            return filter_labels(self.filters)
         return [f"channel {c}" for c in (range(count) if self.filters is None else self._chosen)]
 
     def _channels(self, count: int) -> list[int]:

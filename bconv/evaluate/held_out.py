@@ -108,8 +108,6 @@ def unseen_layouts(
 class TooManyLevelsError(ValueError):
     """The training levels are too many to list their layouts."""
 
-    pass
-
 
 def layout_key(maze: Maze) -> int:
     """A hash of the layout. A collision may skip a new maze, but never admits a seen one."""

@@ -56,12 +56,12 @@ class Views:
 def walk(
     logits: Logits,
     mazes: Sequence[Maze],
-    chooser: Policy,
+    sampler: Policy,
     first: int = 0,
     goals: Sequence[Cell] | None = None,
     limit: int = TIME_LIMIT,
 ) -> list[Episode]:
-    """The episodes that `play_mazes` gives, numbered from `first`, with `chooser`'s random numbers.
+    """The episodes that `play_mazes` gives, numbered from `first`, with `sampler`'s random numbers.
 
     With `goals`, an episode is solved on reaching its goal, and lost on eating the cheese.
     An episode whose logits overflow is lost, and counts `limit` steps.
@@ -69,7 +69,7 @@ def walk(
     shortest = shortest_lengths(mazes)
     running = {
         n: _episode(
-            n, maze, goals[n] if goals else maze.cheese, chooser.generator(first + n), limit
+            n, maze, goals[n] if goals else maze.cheese, sampler.generator(first + n), limit
         )
         for n, maze in enumerate(mazes)
     }
@@ -77,7 +77,7 @@ def walk(
     done: dict[int, Episode] = {}
     while waiting:
         asked, waiting = waiting, []
-        for (number, _, _), bounds in zip(asked, chooser.bounds(logits(asked)), strict=True):
+        for (number, _, _), bounds in zip(asked, sampler.bounds(logits(asked)), strict=True):
             if np.isnan(bounds[-1]):
                 done[number] = Episode(limit, 0.0, False, shortest[number], overflowed=True)
                 continue

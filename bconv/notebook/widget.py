@@ -15,6 +15,7 @@ from bconv.envs.maze_paths import MOVES, NO_PATH, distances
 from bconv.notebook.markup import image_url
 from bconv.report.spectrum_plots import COLOUR_MAP
 from bconv.spectra import Spectrum
+from bconv.spectra.spectrum import filter_labels
 from bconv.study.layers import evaluating, maze_logits
 from bconv.study.passes import activations, layer_input
 
@@ -177,8 +178,4 @@ def _edited(maze: Maze, tool: str, cell: Any) -> Maze:
 def _labels_of(filters: Spectrum | None, count: int) -> list[str]:
     if filters is None:
         return [f"channel {number}" for number in range(count)]
-    return [
-        f"{row}, filter {place}, λ = {value:+.3g}"
-        for row, values in zip(filters.labels, filters.eigenvalues.tolist(), strict=True)
-        for place, value in enumerate(values)
-    ]
+    return filter_labels(filters)

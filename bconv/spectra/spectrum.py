@@ -47,8 +47,8 @@ class Spectrum(Displayed):
             have extent or maps were folded in; otherwise None.
         constants: [m], what the biases of folded maps add to each direction, or None.
         is_hand_made: whether it was built, or changed with `dataclasses.replace`, by other code
-            than `decompose`. Its filters then need not be eigenvectors, so `attribute` and `patch`
-            check them less strictly.
+            than `decompose`, or widened from 16 bits. Its filters then need not be eigenvectors, so
+            `attribute` and `patch` check them less strictly.
 
     Example:
         >>> layer, x = bconv.BConv2D(8, 16, 3), torch.randn(2, 8, 12, 12)
@@ -384,7 +384,10 @@ class Spectrum(Displayed):
             precise = exact_values, exact_vectors
             values = values - values.detach() + exact_values.to(values)
             vectors = exact_vectors.to(vectors)
-        return self._replace(eigenvalues=values, vectors=vectors, precise=precise, **moved)
+        result = self._replace(eigenvalues=values, vectors=vectors, precise=precise, **moved)
+        # Once widened again, its dtype would no longer tell how roughly it holds the eigenpairs.
+        was_rounded = self.vectors.itemsize < 4 <= vectors.itemsize and not precise
+        return marked(result, is_hand_made=True) if was_rounded else result
 
     def save(self, path: FilePath) -> None:
         """Writes a safetensors file at `path`. A failed save leaves an older file whole."""
@@ -421,6 +424,15 @@ class Spectrum(Displayed):
             values, vectors = self.unrounded()
             tensors |= {"precise_eigenvalues": values, "precise_vectors": vectors}
         return tensors | self._by_direction()
+
+
+def filter_labels(spectrum: Spectrum) -> list[str]:
+    """A caption for each filter, direction by direction."""
+    return [
+        f"{label}, filter {i}, λ = {value:+.3g}"
+        for label, values in zip(spectrum.labels, spectrum.eigenvalues.tolist(), strict=True)
+        for i, value in enumerate(values)
+    ]
 
 
 def marked(spectrum: Spectrum, *, is_hand_made: bool) -> Spectrum:

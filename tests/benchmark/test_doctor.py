@@ -40,7 +40,7 @@ def test_the_trials_findings_are_shown(triton, monkeypatch, capsys):
         return selection.Decision((best, "direct-64"), "quickest", **found)
 
     monkeypatch.setenv("BCONV_GPU_CANDIDATE", "fastest")
-    monkeypatch.setattr(selection, "_try", decide)
+    monkeypatch.setattr(selection, "_choose", decide)
     assert main(["doctor", "--only", "choices"]) == 0
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     why = "quickest; direct-64 in a CUDA graph (spectral-128 2.000 ms, not stacked: wrong)"

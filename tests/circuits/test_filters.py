@@ -170,6 +170,8 @@ def test_a_nearby_checkpoints_spectrum_is_refused(kind, along, top, tmp_path):
         same = bconv.Part(name, filters=part.filters.to(dtype))
         bconv.patch(copy.deepcopy(model).to(dtype), x.to(dtype), same)
     bconv.patch(copy.deepcopy(model).bfloat16(), x.bfloat16(), part)
+    rounded = part.filters.to(torch.bfloat16).to(x.dtype)
+    bconv.patch(model, x, bconv.Part(name, filters=rounded))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter *= 1 + 0.01 * torch.randn_like(parameter)

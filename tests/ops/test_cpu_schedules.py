@@ -236,6 +236,16 @@ def test_strided_pointwise_layers_avoid_torchs_crash(monkeypatch, backend, chann
         assert_matches(bconv2d, two_convs, [channels_last(x), *weights], stride=2)
 
 
+def test_dilated_strided_bfloat16_reaches_torch_channels_first(monkeypatch):
+    """With channels-last weights, oneDNN crashes on some such layers."""
+    monkeypatch.setenv("BCONV_BACKEND", "reference")
+    x, u = (channels_last(torch.randn(n, 6, k, k).bfloat16()) for n, k in ((2, 9), (4, 3)))
+    with mock.patch.object(torch, "conv2d", wraps=torch.conv2d) as convolve:
+        y = bconv2d(x, u, u, stride=2, dilation=2)
+    assert [call.args[1].is_contiguous() for call in convolve.call_args_list] == [True, True]
+    assert y.is_contiguous(memory_format=torch.channels_last)
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize(
     ("shape", "outputs", "dtype"),

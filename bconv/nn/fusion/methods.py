@@ -144,11 +144,13 @@ class Methods:
         caller: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
         code = caller.f_code
         first = caller.f_locals.get(code.co_varnames[0] if code.co_argcount else "self")
-        if first is not module and isinstance(first, nn.Module):
-            taken = [name for name, value in vars(first).items() if self._owns(name, value)]
-            for name in taken:
+        # A module that borrows one method on purpose does not have the one for pickling.
+        reduce = REPLACED["reduce"]
+        is_other = first is not module and isinstance(first, nn.Module)
+        if is_other and self._owns(reduce, vars(first).get(reduce)):
+            for name in [name for name, value in vars(first).items() if self._owns(name, value)]:
                 del vars(first)[name]
-            module = first if taken else module
+            module = first
         if module is None:
             raise RuntimeError(
                 "this method belongs to a fused module that no longer exists. If another module "

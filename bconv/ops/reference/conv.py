@@ -113,8 +113,8 @@ class ConvCall(NamedTuple):
         _, inputs, rows, columns = self.weight_u.shape
         if rows == columns == 1 and max(self.stride) > 1 and inputs < 32:
             return self.x.is_cpu
-        grouped_and_dilated = self.groups > 1 and max(self.dilation) > 1
-        return grouped_and_dilated and self.x.is_cpu and self.x.dtype == torch.bfloat16
+        dilated = max(self.dilation) > 1 and max(self.groups, *self.stride) > 1
+        return dilated and self.x.is_cpu and self.x.dtype == torch.bfloat16
 
     def _is_unsafe(self) -> bool:
         return self.needs_channels_first() and any(map(is_channels_last, (self.x, *self.weights())))

@@ -415,6 +415,13 @@ def test_a_module_that_takes_over_a_fused_ones_attributes(way, first_use, keeps_
         assert passes_of(old, x)
 
 
+def test_a_module_may_borrow_a_fused_ones_forward():
+    fused, borrower, x = fuse(nn.Sequential(nn.MaxPool2d(2))), nn.Identity(), images()
+    borrower.forward = fused[0].forward
+    for _ in range(2):
+        assert torch.equal(borrower(x), nn.MaxPool2d(2)(x))
+
+
 def test_a_method_that_outlives_its_module_says_so():
     with pytest.raises(RuntimeError, match="took over its __dict__"):
         pickle.dumps(taken_over(fuse(nn.Conv2d(4, 4, 3)), "copied"))
