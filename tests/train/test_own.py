@@ -238,7 +238,10 @@ class Returns(nn.Linear):
         ({"agent": Plain(lambda x, v: (x.detach(), v.detach()))}, "backward pass"),
         ({"agent": Plain(lambda x, v: (Normal(x, 1), v))}, "returned Normal and"),
         ({"agent": Plain(lambda x, v: (Categorical(logits=x[:, :2]), v))}, r"returned \[3, 2\]"),
-        ({"agent": Plain(lambda x, v: (Categorical(x.new_tensor([2, -1])), v))}, "Simplex"),
+        (
+            {"agent": Plain(lambda x, v: (Categorical(x.new_tensor([2, -1]), None, True), v))},
+            "Simplex",
+        ),
         ({"agent": "Agent"}, "as module:name"),
         ({"agent": "tests.train.own:Nothing"}, "as module:name"),
         ({"agent": "tests.train.own:SHARED"}, "as module:name"),
@@ -362,7 +365,8 @@ def test_the_papers_agent_trains_resumes_and_plays(tmp_path):
 
 
 def test_a_categorical_of_nan_is_a_diverged_run(tmp_path):
-    agent = Plain(lambda x, v: (Categorical(logits=x), v))
+    # torch.compile turns the default validation off, for the whole process.
+    agent = Plain(lambda x, v: (Categorical(logits=x, validate_args=True), v))
     settings = {"agent": agent, "env": Lamps, "envs": 2, "rollout": 8}
     with open_run(tmp_path, settings, device="cpu") as run:
         updates = run.updates()
