@@ -62,7 +62,7 @@ def _dense_margin(call: ConvCall, schedule: Schedule) -> float:
     strided = schedule.direct and max(call.stride) > 1 and is_channels_last(call.x)
     # The others are bound by memory, or leave most lanes idle.
     unsure = strided or call.is_pointwise() or len(call.weight_u) <= 8 * call.groups
-    return 1.3 if unsure else _MARGIN
+    return 1.35 if unsure else _MARGIN
 
 
 def tasks_of(call: ConvCall, training: bool) -> tuple[Task, ...]:
