@@ -58,11 +58,10 @@ def _suits_blas(call: ConvCall) -> bool:
 
 def _dense_margin(call: ConvCall, schedule: Schedule) -> float:
     """`_MARGIN`, or more where the model is least sure of the dense kernels."""
-    # oneDNN's strided kernels need no staging with the channels last.
-    strided = schedule.direct and max(call.stride) > 1 and is_channels_last(call.x)
-    # The others are bound by memory, or leave most lanes idle.
-    unsure = strided or call.is_pointwise() or len(call.weight_u) <= 8 * call.groups
-    return 1.35 if unsure else _MARGIN
+    # With the channels last, oneDNN's strided and 1×1 kernels need no staging.
+    unstaged = call.is_pointwise() or (schedule.direct and max(call.stride) > 1)
+    mostly_idle = len(call.weight_u) <= 8 * call.groups
+    return 1.35 if mostly_idle or (unstaged and is_channels_last(call.x)) else _MARGIN
 
 
 def tasks_of(call: ConvCall, training: bool) -> tuple[Task, ...]:
