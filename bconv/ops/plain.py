@@ -83,7 +83,8 @@ def _tuned_formulation(call: ConvCall) -> Any:
 
 def _is_bound_by_its_output(call: ConvCall) -> bool:
     outputs, inputs = call.weight_u.shape[:2]
-    if call.x.dtype == torch.bfloat16 and inputs < 8 and max(*call.stride, call.groups) == 1:
+    few_terms = inputs < 8 and call.weight_u.shape[1:].numel() < 64
+    if call.x.dtype == torch.bfloat16 and few_terms and max(*call.stride, call.groups) == 1:
         return True
     return call.is_pointwise() and outputs >= inputs and call.saved_bytes() > 4 << 20
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bconv.display import Displayed
 from bconv.spectra.arguments import Indices, as_count, as_filter_indices, as_indices
+from bconv.spectra.backend import is_traced
 from bconv.spectra.data import Data, moments
 from bconv.spectra.patches import Patches
 from bconv.spectra.span import Span, shared_span
@@ -299,10 +300,11 @@ class Spectrum(Displayed):
     def _contributions(self, x: Tensor, span: Span | None) -> Tensor:
         if self.precise and x.dtype != torch.float64:
             return self.to(torch.float64).contributions(x.double()).to(x.dtype)
-        values = self.eigenvalues.detach()
-        return self._activations(x, span).square() * (
-            values[:, :, None, None] if self.patches.is_conv else values
-        )
+        values, activations = self.eigenvalues.detach(), self._activations(x, span)
+        values = values[:, :, None, None] if self.patches.is_conv else values
+        if activations.requires_grad or activations.dtype != values.dtype or is_traced(values):
+            return activations.square() * values
+        return activations.square_().mul_(values)  # fresh pages take longer than the arithmetic
 
     def reconstruct(self, x: Tensor) -> Tensor:
         """The output along each direction, from these filters, a residual and any folded maps.

@@ -17,8 +17,9 @@ from bconv.ops.reference.gate import GATES, NONE
 
 # From this size on, torch's results come as fresh pages, whose faults outweigh a 1×1 layer.
 _FRESH_PAGES_BYTES = 32 << 20
-# The gain that the cost model must expect, so that a near tie goes to PyTorch.
-_MARGIN = 1.1
+# The gain that the cost model must expect, so that a near tie goes to PyTorch. The wider margin
+# is for the layers on which the model overrates the kernels.
+_MARGIN, _WIDE_MARGIN = 1.1, 1.35
 
 AnySchedule = TypeVar("AnySchedule")
 
@@ -32,13 +33,15 @@ def prepare(call: ConvCall, training: bool, forced: bool, must_save: bool = Fals
     tasks = tasks_of(call, training)
     dense = _for_each_pass(choose_schedule, tasks)
     if not forced:
-        gain = expected_gain(tasks, dense, call) / _dense_margin(call, dense[0]) if dense else 0
+        gain = expected_gain(tasks, dense, call) if dense else 0
+        if dense and gain <= _dense_margin(call, dense[0]):
+            dense, gain = [], 0
         if call.groups == 1 and not must_save:
             narrow = _for_each_pass(grouped.ungrouped_schedule, tasks)
-            if narrow and expected_gain(tasks, narrow, call) / _MARGIN > max(gain, 1):
+            # The grouped kernels must transpose a channels-last input, on which oneDNN does best.
+            margin = _WIDE_MARGIN if is_channels_last(call.x) else _MARGIN
+            if narrow and expected_gain(tasks, narrow, call) > max(gain, margin):
                 return grouped.plan_of(call, narrow[0], narrow[-1])
-        if gain <= 1:
-            return None
     return Plan(forward_pass(call, dense[0]), backward_pass(call, dense[-1])) if dense else None
 
 
@@ -57,15 +60,14 @@ def _suits_blas(call: ConvCall) -> bool:
 
 
 def _dense_margin(call: ConvCall, schedule: Schedule) -> float:
-    """`_MARGIN`, or more where the model is least sure of the dense kernels."""
     # With the channels last, oneDNN's strided and 1×1 kernels need no staging.
     unstaged = call.is_pointwise() or (schedule.direct and max(call.stride) > 1)
     mostly_idle = len(call.weight_u) <= 8 * call.groups
-    return 1.35 if mostly_idle or (unstaged and is_channels_last(call.x)) else _MARGIN
+    return _WIDE_MARGIN if mostly_idle or (unstaged and is_channels_last(call.x)) else _MARGIN
 
 
 def tasks_of(call: ConvCall, training: bool) -> tuple[Task, ...]:
-    """One group's forward pass, and in training its backward pass. None if a filter is too big."""
+    """One group's forward pass, and in training its backward pass. Empty if a filter is too big."""
     shape = ConvShape.of_group(call)
     rows, columns = shape.rows, shape.columns
     if max(rows.extent(), columns.extent(), rows.stride, columns.stride) > LARGEST_TILE:
