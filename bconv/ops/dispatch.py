@@ -64,7 +64,7 @@ def has_plan(call: Any, needs: Sequence[bool]) -> bool:
         return False
     layouts = tuple(t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors)
     settings = raw_variable(_BACKEND), raw_variable(_ISA), torch.get_num_threads()
-    key = (has_plan, type(call), options, tuple(needs), settings, layouts)
+    key: Any = (has_plan, type(call), options, tuple(needs), settings, layouts)
     if (found := lookup(key)) is None:
         insert(key, found := prepare(call, needs) is not None)
     return found
