@@ -58,7 +58,7 @@ class Task:
 
     @property
     def symbols(self) -> int:
-        """The number of embeddings: n, and one more for a cycle's relation."""
+        """The number of embeddings, which is n, and one more for a cycle's relation."""
         return self.size + self.is_cycle
 
     def pairs(self) -> tuple[Tensor, Tensor]:

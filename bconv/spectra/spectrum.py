@@ -108,7 +108,7 @@ class Spectrum(Displayed):
 
     @property
     def labels(self) -> list[str]:
-        """A name for each direction: "channel 24" if all are single channels, or "direction 0".
+        """Each direction's name, as "channel 24" if all are single channels, or "direction 0".
 
         Example:
             >>> bconv.decompose(bconv.FCBilinear(8, 32))[[24, 16]].labels
