@@ -1,4 +1,4 @@
-"""Reads and writes versioned JSON files. It needs only the standard library."""
+"""Reads and writes versioned JSON files. It does not import torch."""
 
 import json
 from collections.abc import Callable, Mapping
