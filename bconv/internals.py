@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -209,6 +209,23 @@ def start_no_graph(function: Any, nor_within: bool) -> None:
     skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if nor_within else usual)
     frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def break_graph_if(reason_for: Callable[[Any], str | None], value: Any) -> None:
+    """For code that Dynamo traces. It calls `reason_for(value)` for real, once, and breaks the
+    graph if that gives a reason. `assume_constant_result` would tie the graph to that value."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_break_graph_if)
+
+
+def _break_graph_if(context: Any) -> None:
+    reason_for, value = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("reason_for", "value")
+    )
+    if reason := reason_for.get_function()(value.value):
+        context.graph_break(reason)
 
 
 def own_parameters(module: torch.nn.Module, *names: str) -> list[Any]:

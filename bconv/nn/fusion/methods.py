@@ -1,9 +1,11 @@
 """Defines the methods that `fuse` sets on a module's instance, where they hide its class's."""
 
 import contextlib
+import gc
 import inspect
+import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -124,47 +126,67 @@ class Methods:
         make, arguments, state, *rest = getattr(type(module), REPLACED["reduce"])(module, protocol)
         if isinstance(state, dict):
             state = {name: value for name, value in state.items() if not self._owns(name, value)}
-        return rebuilt, (make, arguments, self._installed_on(module)), state, *rest
+        return rebuilt, (make, arguments, self._installed_on(module, self.names)), state, *rest
 
     def replicate(self) -> nn.Module:
         module = self._receiver()
         replica = getattr(type(module), REPLACED["replicate"])(module)
-        return install(replica, self._installed_on(module))
+        return install(replica, self._installed_on(module, self.names))
 
     def _receiver(self) -> Any:
         """The module on which the method that asks was called.
 
-        A module that takes over a fused one's `__dict__` gets these bound methods too, and Python
-        does not tell them so. But torch and `copy` call them from a function whose first argument
-        is the module. If that is such a newcomer, it loses the methods and runs as it is written.
+        A module that takes over a fused one's `__dict__`, its heir, gets these bound methods too,
+        and Python does not tell them so. But torch and `copy` call them from a function whose first
+        argument is the module. Any other call is the owner's if it has no heir, and else refused.
         """
         module = self.module()
         if torch.compiler.is_dynamo_compiling():
+            internals.break_graph_if(Methods._reason_to_refuse, self)
             return module
         caller: Any = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
         code = caller.f_code
         first = caller.f_locals.get(code.co_varnames[0] if code.co_argcount else "self")
-        # A module that borrows one method on purpose does not have the one for pickling.
-        reduce = REPLACED["reduce"]
-        is_other = first is not module and isinstance(first, nn.Module)
-        if is_other and self._owns(reduce, vars(first).get(reduce)):
-            for name in [name for name, value in vars(first).items() if self._owns(name, value)]:
-                del vars(first)[name]
-            module = first
-        if module is None:
-            raise RuntimeError(
-                "this method belongs to a fused module that no longer exists. If another module "
-                "took over its __dict__, call that module once, or make it before bconv.fuse"
-            )
+        if first is module and module is not None:
+            return module
+        if _inherited(first) is self:
+            self._disinherit(first)
+            return first
+        if reason := self._reason_to_refuse():
+            raise RuntimeError(reason)
         return module
+
+    def _reason_to_refuse(self) -> str | None:
+        """Why a call may not be the owner's. All heirs lose their methods, so a retry succeeds."""
+        module = self.module()
+        if module is None or _may_have_heirs(module):
+            for each in gc.get_objects():
+                if methods := _inherited(each):
+                    methods._disinherit(each)
+        if self.module() is not None:
+            return None
+        return (
+            "this method belongs to a fused module that no longer exists, or another module took "
+            "over its __dict__. Such a module runs unfused from now on, so repeat the call, and "
+            "look up or compile the method again. To avoid this, make that module before bconv.fuse"
+        )
+
+    def _disinherit(self, heir: nn.Module) -> None:
+        """The heir runs as it is written. The owner gets new methods, since someone may have taken
+        one of these from the heir."""
+        for name in self._installed_on(heir, REPLACED):
+            del vars(heir)[REPLACED[name]]
+        owner, self.module, self.strong_reference = self.module(), lambda: None, None
+        if owner is not None and vars(owner) is not vars(heir):
+            install(owner, self._installed_on(owner, self.names))
 
     def _owns(self, name: str, value: Any) -> bool:
         return name in REPLACED.values() and getattr(value, "__self__", None) is self
 
-    def _installed_on(self, module: nn.Module) -> list[str]:
-        """The names of the methods that the user has not replaced since."""
+    def _installed_on(self, module: nn.Module, names: Iterable[str]) -> list[str]:
+        """Those of the methods that the user has not replaced since."""
         own = vars(module)
-        return [name for name in self.names if self._owns(REPLACED[name], own.get(REPLACED[name]))]
+        return [name for name in names if self._owns(REPLACED[name], own.get(REPLACED[name]))]
 
 
 # Every model shares this code, which would soon reach the compiler's limit on recompiling.
@@ -172,6 +194,22 @@ internals.start_no_graph(Methods.call, nor_within=False)
 internals.start_no_graph(Methods.convolve, nor_within=True)
 internals.start_no_graph(Methods.pool, nor_within=True)
 internals.start_no_graph(Methods._receiver, nor_within=True)
+
+
+def _inherited(value: Any) -> Methods | None:
+    """The methods that a module has from another's `__dict__`."""
+    if not issubclass(type(value), nn.Module):  # isinstance would wake lazy objects
+        return None
+    # A module that borrows one method on purpose does not have the one for pickling.
+    methods = getattr(vars(value).get(REPLACED["reduce"]), "__self__", None)
+    return methods if isinstance(methods, Methods) and methods.module() is not value else None
+
+
+def _may_have_heirs(module: nn.Module) -> bool:
+    """Whether anything else holds its `__dict__`, or a method in it. It spares a slow search."""
+    # Each is held by its owner, and as the argument here.
+    name = REPLACED["replicate"]
+    return sys.getrefcount(vars(module)) > 2 or sys.getrefcount(vars(module).get(name)) > 2
 
 
 def _is_matcher(modes: Sequence[Any]) -> bool:

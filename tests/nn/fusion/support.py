@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import bconv
 from bconv.ops.prepared import Prepared
@@ -72,3 +72,29 @@ def passes_of(model, *inputs):
     with backward_passes() as passes:
         results(model, *inputs)
     return passes
+
+
+class Negated:
+    def forward(self, x):
+        return -super().forward(x)
+
+
+class NegatedPair(Negated, Pair):
+    pass
+
+
+class NegatedConv(Negated, nn.Conv2d):
+    pass
+
+
+class NegatedPool(Negated, nn.MaxPool2d):
+    pass
+
+
+def taken_over(old, way, kind=None):
+    """A module of a subclass, or of that kind, made from the old one's attributes."""
+    kind = kind or next(each for each in Negated.__subclasses__() if issubclass(each, type(old)))
+    new = kind.__new__(kind)
+    new.__dict__ = vars(old) if way == "shared" else dict(vars(old))
+    new.stride = (2, 2)
+    return new

@@ -6,7 +6,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from bconv import internals
-from tests.nn.fusion.support import assert_same, block, fuse, images
+from tests.nn.fusion.support import assert_same, block, fuse, images, taken_over
 from tests.nn.user_models import Pair, ResidualPair
 from tests.oracle import assert_close
 
@@ -71,6 +71,28 @@ def test_a_compiled_child_of_an_eager_block(graphs):
     fused.child.compile(backend=graphs.backend, fullgraph=True)
     assert_same(fused, model, images())
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("way", ["shared", "copied"])
+@pytest.mark.parametrize("keeps_old", [False, True])
+def test_modules_that_took_over_a_fused_ones_attributes(graphs, way, keeps_old):
+    model, x = nn.Sequential(Pair(4, 3), nn.Conv2d(4, 4, 3), nn.MaxPool2d(2, 1)), images()
+    fused = fuse(model)
+    _old = fused if keeps_old else None
+    model, fused = (nn.Sequential(*(taken_over(m, way) for m in each)) for each in (model, fused))
+    assert_close(torch.compile(fused, backend=graphs.backend)(x), model(x))
+
+
+@pytest.mark.parametrize("layer", [nn.Conv2d(4, 4, 3), nn.MaxPool2d(2, 1)])
+def test_a_graph_does_not_serve_a_module_that_took_over(graphs, layer):
+    call = torch.compile(lambda m, x: m.forward(x), backend=graphs.backend, fullgraph=True)
+    old, x = fuse(layer), images()
+    assert_close(call(old, x), layer(x))
+    new = taken_over(old, "copied", type(layer))
+    with pytest.raises(RuntimeError, match="took over its __dict__"):
+        call(new, x)
+    assert_close(call(new, x), layer(x)[..., ::2, ::2])
+    assert_close(call(old, x), layer(x))
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -1,6 +1,7 @@
 """A fused model is the user's model in all but speed."""
 
 import copy
+import gc
 import io
 import pickle
 import threading
@@ -17,7 +18,16 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import bconv
-from tests.nn.fusion.support import CALLS, assert_same, block, fuse, images, passes_of, results
+from tests.nn.fusion.support import (
+    CALLS,
+    assert_same,
+    block,
+    fuse,
+    images,
+    passes_of,
+    results,
+    taken_over,
+)
 from tests.nn.user_models import MODELS, MaskedConv2d, Pair, ResidualPair
 from tests.oracle import assert_close
 
@@ -384,19 +394,6 @@ def test_a_shallow_copy_follows_its_own_attributes(duplicate):
     assert torch.equal(duplicate(pool).forward(x), pool(x))
 
 
-def taken_over(old, way):
-    """A module of a subclass, made from the old one's attributes."""
-
-    class Negated(type(old)):
-        def forward(self, x):
-            return -super().forward(x)
-
-    new = Negated.__new__(Negated)
-    new.__dict__ = vars(old) if way == "shared" else dict(vars(old))
-    new.stride = (2, 2)
-    return new
-
-
 @pytest.mark.parametrize("way", ["shared", "copied"])
 @pytest.mark.parametrize("first_use", ["call", "deepcopy", "fuse", "load"])
 @pytest.mark.parametrize("keeps_old", [False, True])
@@ -422,9 +419,37 @@ def test_a_module_may_borrow_a_fused_ones_forward():
         assert torch.equal(borrower(x), nn.MaxPool2d(2)(x))
 
 
-def test_a_method_that_outlives_its_module_says_so():
+@pytest.mark.parametrize("way", ["shared", "copied"])
+@pytest.mark.parametrize("keeps_old", [False, True])
+def test_pickling_modules_that_took_over_is_refused_once(way, keeps_old):
+    model, x = nn.Sequential(Pair(4, 3), nn.Conv2d(4, 4, 3), nn.MaxPool2d(2, 1)), images()
+    fused = fuse(model)
+    old = fused if keeps_old else None
+    model, fused = (nn.Sequential(*(taken_over(m, way) for m in each)) for each in (model, fused))
     with pytest.raises(RuntimeError, match="took over its __dict__"):
-        pickle.dumps(taken_over(fuse(nn.Conv2d(4, 4, 3)), "copied"))
+        pickle.dumps(fused)
+    assert_close(_saved_and_loaded(fused)(x), model(x))
+    if keeps_old and way == "copied":
+        assert sorted(passes_of(_saved_and_loaded(old), x)) == ["conv", "pair", "pool"]
+
+
+@pytest.mark.parametrize("way", ["shared", "copied"])
+@pytest.mark.parametrize("is_called_first", [False, True])
+def test_the_forward_of_a_pool_that_took_over_is_not_the_old_ones(way, is_called_first):
+    pool, x = taken_over(fuse(nn.MaxPool2d(2, 1)), way), images()
+    forward = pool.forward
+    if is_called_first:
+        pool(x)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="took over its __dict__"):
+            forward(x)
+    assert torch.equal(pool.forward(x), -F.max_pool2d(x, 2))
+
+
+def test_heirs_are_not_searched_for_without_cause(monkeypatch):
+    fused, x = fuse(nn.Sequential(Pair(4, 3), nn.MaxPool2d(2))), images()
+    monkeypatch.delattr(gc, "get_objects")
+    assert_close(_saved_and_loaded(fused)(x), fused[1].forward(fused[0](x)))
 
 
 def test_float64_is_torchs_own():
