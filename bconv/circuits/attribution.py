@@ -29,13 +29,13 @@ def attribute(
 ) -> "Attribution":
     """Splits `metric(model(x)) - metric(model(baseline))` over the values of every layer.
 
-    The split is exact for bilinear and gated layers, products, linear layers, pools, norms and
-    pointwise activations; `unexplained` is what other operations lose. It costs two forward passes
-    and one backward pass.
+    The split is exact for bilinear and gated layers, products, linear layers, pools, norms,
+    attention and pointwise activations; `unexplained` is what other operations lose. It costs two
+    forward passes and one backward pass.
 
     Args:
         model: a module in evaluation mode.
-        x: a batch [N, ...] of floats or of uint8 frames.
+        x: a batch [N, ...] of floats, of uint8 frames or of token ids.
         baseline: a batch of the same shape, or one sample or one number for all.
         metric: maps the model's outputs to [N], such as the difference of two logits.
 

@@ -1,5 +1,6 @@
 """Refuses the models and inputs that attribution and patching cannot take."""
 
+import difflib
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,8 @@ DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 DROPOUTS += (nn.AlphaDropout, nn.FeatureAlphaDropout)  # type: ignore[assignment]
 # What a model that takes only the whole batch may raise on a part of it.
 WHOLE_BATCH_ERRORS = (RuntimeError, AssertionError, IndexError, ValueError)
+# An error lists this many names at most. A language model has hundreds of layers.
+MOST_LISTED = 30
 
 
 def check_model(model: Any) -> None:
@@ -48,5 +51,9 @@ def check_batch(name: str, x: Any) -> None:
 
 
 def unknown_name(kind: str, name: Any, names: Any) -> str:
-    listed = ", ".join(map(repr, names)) or "none"
+    if len(names) > MOST_LISTED:
+        nearest = ", ".join(map(repr, difflib.get_close_matches(str(name), names, 5, cutoff=0)))
+        listed = f"{len(names)}, of which the nearest are {nearest}"
+    else:
+        listed = ", ".join(map(repr, names)) or "none"
     return f"the model computed no {kind} named {name!r}; it has {listed}"

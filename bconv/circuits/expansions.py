@@ -128,7 +128,6 @@ OTHERS: dict[str, Callable[..., Any]] = {
     "native_batch_norm": _batch_norm,
     "logsumexp": _logsumexp,
     "_log_softmax": _log_softmax,
-    "_softmax": lambda *arguments: _log_softmax(*arguments).exp(),
     "var": _var,
     "std": lambda *args, **kwargs: _var(*args, **kwargs).sqrt(),
     "linalg_vector_norm": _norm,

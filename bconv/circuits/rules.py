@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bconv.circuits import maxima
+from bconv.circuits import maxima, softmax
 from bconv.circuits.steps import CONV, POOL, Step
-from bconv.circuits.values import difference
+from bconv.circuits.values import difference, is_index
 from bconv.ops.autograd import gradients
 from bconv.ops.reference.conv import ConvCall
 
@@ -184,6 +184,18 @@ def _quotient(now: Step, before: Step, given: OutputMultipliers) -> InputMultipl
     return {0: (given[0] / divisor).sum_to_size(now.leaves[0].shape)}
 
 
+def _lookup(now: Step, before: Step, given: OutputMultipliers) -> InputMultipliers:
+    """A token gets the share of the row that it picks from a constant table."""
+    ids, is_rows = now.leaves[1], now.name == "embedding" or len(now.leaves) == 2
+    if list(now.inputs) != [1] or not is_rows or not is_index(ids.dtype):
+        return _midpoint(now, before, given)
+    dtype = torch.promote_types(given[0].dtype, torch.float32)
+    rise = now.outputs[0].tensor.to(dtype) - before.outputs[0].tensor.to(dtype)
+    shares = (rise * given[0])[..., None].flatten(len(ids.shape)).sum(-1)
+    run = difference(ids.tensor, before.leaves[1].tensor, dtype)
+    return {1: (shares / run).masked_fill_(run == 0, 0)}
+
+
 def _dtype(given: OutputMultipliers) -> torch.dtype:
     return next(each.dtype for each in given if each is not None)
 
@@ -206,6 +218,11 @@ RULES: dict[str, Callable[[Step, Step, OutputMultipliers], InputMultipliers]] = 
     "clone": _cast,
     "copy": _copy,
     "convolution": _convolution,
+    "embedding": _lookup,
+    "index": _lookup,
+    "_softmax": softmax.softmax,
+    "_safe_softmax": softmax.softmax,
+    "_scaled_dot_product_flash_attention_for_cpu": softmax.attention,
     CONV: _bilinear,
     POOL: _maximum(maxima.kernel_pool),
     **{

@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 
 from bconv.circuits import expansions
 from bconv.circuits.checks import WHOLE_BATCH_ERRORS, check_operation
 from bconv.circuits.origins import Origins
 from bconv.circuits.steps import CONV, POOL, Product, Step, name_of, tensors_in
-from bconv.circuits.values import Buffer, Value
+from bconv.circuits.values import Buffer, Value, is_index
 from bconv.internals import (
     EagerDispatchMode,
     composite_form,
@@ -35,8 +36,8 @@ from bconv.spectra.memory import check_bytes
 
 # Their results do not depend on their arguments' values.
 SHAPE_ONLY = re.compile(r"\w+_like|new_\w+")
-# A batch with fewer entries is not worth a trial run.
-SMALL_BATCH = 1 << 16
+# A batch with fewer entries is not worth a trial run. A token stands for a row of embeddings.
+SMALL_BATCH, TOKEN_ENTRIES = 1 << 16, 1 << 8
 
 
 class Tape(EagerDispatchMode):
@@ -67,6 +68,9 @@ class Tape(EagerDispatchMode):
             self.input, self._origins = self._store(x, varies=True), Origins(model)
             self._unread.clear()
             stack.enter_context(uncompiled())
+            if self.for_backward:  # the fast path is one operation, which has no derivative
+                stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+                mha.set_fastpath_enabled(False)
             self._watchers = active_watchers()
             for watcher in self._watchers:
                 watcher.replacement_hooks.append(self._follow_replacement)
@@ -260,7 +264,7 @@ class Tape(EagerDispatchMode):
 
 def check_memory(model: nn.Module, x: Tensor, for_backward: bool, copies: int) -> None:
     """Refuses a batch whose values would not fit, judging by a run on two of its samples."""
-    if len(x) < 16 or x.numel() < SMALL_BATCH:
+    if len(x) < 16 or x.numel() * (TOKEN_ENTRIES if is_index(x.dtype) else 1) < SMALL_BATCH:
         return
     tape = Tape(for_backward)
     try:

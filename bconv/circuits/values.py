@@ -93,11 +93,17 @@ class Multipliers:
         return None if flat is None else value.view(flat)
 
     def add(self, value: Value, multiplier: Tensor) -> None:
-        multiplier = multiplier.to(value.dtype if value.dtype.is_floating_point else self.dtype)
-        self.add_flat(value.buffer, _laid_out(value, multiplier))
+        dtype = value.dtype if value.dtype.is_floating_point else self.dtype
+        if is_index(value.dtype):  # half precision cannot tell neighbouring tokens apart
+            dtype = torch.promote_types(dtype, torch.float32)
+        self.add_flat(value.buffer, _laid_out(value, multiplier.to(dtype)))
 
     def add_flat(self, buffer: Buffer, flat: Tensor) -> None:
         self.flat[buffer] = self.flat[buffer] + flat if buffer in self.flat else flat
+
+
+def is_index(dtype: torch.dtype) -> bool:
+    return dtype in (torch.int32, torch.int64)
 
 
 def difference(now: Tensor, before: Tensor, dtype: torch.dtype) -> Tensor:

@@ -272,6 +272,17 @@ def llama_mlp(hidden=16, intermediate=40, act="silu"):
     return LlamaMLP(LlamaConfig(**sizes, hidden_act=act))
 
 
+def llama(attention="sdpa", act="silu"):
+    """A whole language model of two layers, with grouped keys. Each call gives the same one."""
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 800, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "attn_implementation": attention}
+    config = LlamaConfig(**sizes, **heads, hidden_act=act, initializer_range=0.3)
+    torch.manual_seed(0)
+    return LlamaForCausalLM(config).eval()
+
+
 def frames(count=2, side=16):
     return torch.randint(256, (count, side, side, 3)).float()
 
