@@ -16,7 +16,7 @@ from bconv.nn.reading.filters import Filters, NearMissError, padding_option
 from bconv.nn.reading.names import numbered
 from bconv.nn.reading.product import Product, Site
 from bconv.nn.reading.replacing import Replacement, check_replacement, replacing
-from bconv.nn.reading.state import left_as_found
+from bconv.nn.reading.state import copied_inputs, left_as_found
 from bconv.nn.reading.values import AffineForm
 from bconv.nn.reading.watching import watching
 
@@ -70,7 +70,7 @@ def find_bilinear(model: Callable[..., Any], /, *inputs: Any, **options: Any) ->
         raise ValueError("model has parameters on the meta device; load its weights first")
     found = BilinearLayers(module)
     with torch.inference_mode(False), torch.no_grad(), left_as_found(module):
-        inputs, options = internals.tree_map_only(Tensor, Tensor.clone, (inputs, options))
+        inputs, options = copied_inputs(module, (inputs, options))
         with watching(module, found._add) as watcher:
             # Known as inputs, they stay so if the model stores them.
             internals.tree_map_only(Tensor, watcher.value, (inputs, options))

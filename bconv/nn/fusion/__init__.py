@@ -10,6 +10,8 @@ from bconv.nn.fusion.survey import Finding, findings, may_have_old_keys
 
 __all__ = ["fuse"]
 
+_MOST_NAMES = 12
+
 
 def fuse(model: Model, *, verbose: bool = True) -> Model:
     """A copy of `model` whose `nn.Conv2d` and `nn.MaxPool2d` layers run on bconv's kernels.
@@ -52,7 +54,7 @@ def _listing(paths: dict[Finding, list[str]]) -> str:
     def section(title: str, is_sped_up: bool) -> list[str]:
         lines = [
             textwrap.fill(
-                f"{finding.remark}: {', '.join(names)}",
+                f"{finding.remark}: {_first_of(names)}",
                 100,
                 initial_indent="  ",
                 subsequent_indent="    ",
@@ -66,3 +68,8 @@ def _listing(paths: dict[Finding, list[str]]) -> str:
     faster = section("On bconv's kernels, at the sizes where they are faster:", True)
     nothing = "Nothing is sped up: there is no nn.Conv2d or nn.MaxPool2d that the kernels take."
     return "\n".join([*(faster or [nothing]), *section("Left to PyTorch:", False)])
+
+
+def _first_of(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")

@@ -20,7 +20,7 @@ def copy_of(model: Model) -> Model:
     # deepcopy drops a parameter's attributes and gradient hooks, so they are copied beside it.
     extras = [(p, vars(p) | internals.gradient_hooks(p)) for p in model.parameters()]
     memo: dict[int, Any] = {}
-    with _Detaching():
+    with Detaching():
         try:
             twin, extras = copy.deepcopy((model, extras), memo)
         except TypeError:  # it holds a lock or an open file, say, which the two will share
@@ -41,7 +41,7 @@ def copy_of(model: Model) -> Model:
     return twin
 
 
-class _Detaching(TorchFunctionMode):
+class Detaching(TorchFunctionMode):
     """Detaches the computed tensors that torch refuses to copy, such as a pruned weight."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

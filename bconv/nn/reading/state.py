@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bconv import internals
+from bconv.nn.fusion.copying import Detaching
 
 _CONTAINERS = (list, collections.deque, set, dict, collections.OrderedDict, collections.defaultdict)
 
@@ -45,6 +46,27 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
                     setattr(module, name, copies.setdefault(id(value), value.detach().clone()))
         stack.enter_context(_CopyOnWrite(model, stack))
         yield
+
+
+def copied_inputs(model: nn.Module, inputs: Any) -> Any:
+    """Copies of the tensors, and of objects that the model may change, such as a key-value cache.
+
+    Modules and functions are shared, as is what has no attributes or cannot be copied.
+    """
+    memo = {id(part): part for part in (*model.modules(), *model.parameters())}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.clone()
+        if callable(value) or not getattr(value, "__dict__", None):
+            return value
+        try:
+            with Detaching():
+                return copy.deepcopy(value, dict(memo))
+        except (TypeError, RuntimeError):  # it holds a lock or an open file, say
+            return value
+
+    return internals.tree_map_only(object, copied, inputs)
 
 
 def _refill(contents: list[tuple[Any, Any]]) -> None:

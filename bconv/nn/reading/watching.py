@@ -41,17 +41,17 @@ def watching(
     def enter(path: str, module: nn.Module, *inputs: Any) -> None:
         if not is_open or internals.is_torch_function_off():
             return
-        scope, watcher = (
-            Scope(path, len(internals.call_stack()) - 1),
-            getattr(local, "watcher", None),
-        )
+        watcher = getattr(local, "watcher", None)
+        if module not in needed and (watcher is None or watcher.is_paused):
+            return
+        scope = Scope(path, len(internals.call_stack()) - 1)
         if watcher is None or watcher.is_paused:
-            if module not in needed or any(w.on_product is on_product for w in active_watchers()):
+            if any(w.on_product is on_product for w in active_watchers()):
                 return
             watcher = start(scope.stack)
         if module in read and not internals.TorchsOwnOperations.active():
             scope.stack.enter_context(internals.TorchsOwnOperations())
-        elif module not in needed and _may_be_fused(module):
+        elif module not in needed and _has_layers(module):
             watcher.pause_in(scope, _tensors(inputs))
         watcher.note_constants(module)
         watcher.scopes.append(scope)
@@ -93,9 +93,10 @@ def watching(
                 watcher.scopes.pop().stack.close()
 
 
-def _may_be_fused(module: nn.Module) -> bool:
-    """Fused layers leave their kernels while anything watches them."""
-    return any(isinstance(child, nn.Conv2d | nn.MaxPool2d) for child in module.modules())
+def _has_layers(module: nn.Module) -> bool:
+    """Watching slows each call down, and takes fused layers off their kernels."""
+    layers = nn.Conv2d | nn.MaxPool2d | nn.Linear
+    return any(isinstance(child, layers) for child in module.modules())
 
 
 def _tensors(tree: Any) -> list[Tensor]:
