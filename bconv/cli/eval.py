@@ -73,17 +73,20 @@ def _evaluate_env(arguments: argparse.Namespace, watch: "Watcher") -> "Evaluatio
 
 
 def _evaluate(arguments: argparse.Namespace, watch: "Watcher") -> "Evaluation":
+    from bconv.agents import Checkpoint
     from bconv.envs.maze_text import load_maze
     from bconv.evaluate import Policy, evaluate, evaluate_mazes
 
-    checkpoint, progress = load_agent(arguments), sys.stderr.isatty()
-    policy = Policy(checkpoint.agent, arguments.seed, arguments.greedy)
-    stage = checkpoint.history[-1] if checkpoint.history else None
+    # Before the agent is made, since it may not fit ProcGen's frames and actions.
+    history = Checkpoint.load_history(arguments.agent)
+    stage = history[-1] if history else None
     if stage and stage.env and not arguments.game:
         raise ValueError(
             f"the agent was last trained on {stage.env!r}, and bconv imports nothing that a file "
             "names; give it again with --env"
         )
+    checkpoint, progress = load_agent(arguments), sys.stderr.isatty()
+    policy = Policy(checkpoint.agent, arguments.seed, arguments.greedy)
     last = (stage and stage.levels) or Levels("maze")
     game, mode = arguments.game or last.game, arguments.mode or last.mode
     notes: list[str] = []

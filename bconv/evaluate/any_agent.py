@@ -29,6 +29,11 @@ def call_agent(agent: Callable[[Tensor], Any], frames: Tensor) -> Any:
             cause = str(error).partition(", but found")[0]
             raise FloatingPointError(f"the agent's policy is NaN or invalid: {cause}") from error
         raise
+    return with_logits(outputs)
+
+
+def with_logits(outputs: Any) -> Any:
+    """Puts the logits in the place of a `Categorical` that comes first in an agent's outputs."""
     match outputs:
         case (Categorical() as policy, *others):
             return policy.logits, *others
@@ -109,8 +114,10 @@ def check_learning(agent: nn.Module, spaces: Spaces) -> None:
 
 
 def _trial_frames(agent: nn.Module, spaces: Spaces) -> Tensor:
-    dtype = getattr(torch, spaces.dtype)
-    return torch.zeros(_TRIAL_FRAMES, *spaces.frame_shape, dtype=dtype, device=device_of(agent))
+    """Zeros and ones: an agent may look them up as indices, or divide by a frame's deviation."""
+    shape, generator = (_TRIAL_FRAMES, *spaces.frame_shape), torch.Generator().manual_seed(0)
+    frames = torch.randint(2, shape, generator=generator)
+    return frames.to(device_of(agent), getattr(torch, spaces.dtype))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bconv.agents.device import device_of
 from bconv.envs.maze_engine import Frames
-from bconv.evaluate.any_agent import in_eval_mode
+from bconv.evaluate.any_agent import in_eval_mode, with_logits
 from bconv.evaluate.policy import ACTIONS
 from bconv.internals import uncompiled, version
 from bconv.nn import BConv2D, FCBilinear
@@ -84,8 +84,7 @@ def last_for_policy(agent: nn.Module, names: Sequence[str], frames: Tensor) -> s
         return torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
 
     def logits() -> Tensor | None:
-        outputs = agent(frames.to(device_of(agent), copy=True))
-        return first_tensor(_policy_part(outputs) if isinstance(outputs, tuple | list) else outputs)
+        return first_tensor(with_logits(agent(frames.to(device_of(agent), copy=True))))
 
     with evaluating(agent), without_interventions():
         before = logits()
@@ -188,7 +187,7 @@ def bilinear_names(agent: nn.Module, *kinds: type[Layer]) -> list[str]:
 
 def logits_of(outputs: Any) -> Tensor:
     """The logits in an agent's outputs, the first of which is a tensor or a `Categorical`."""
-    logits = _policy_part(outputs) if isinstance(outputs, tuple | list) else None
+    logits = with_logits(outputs)[0] if isinstance(outputs, tuple | list) else None
     if not isinstance(logits, Tensor) or logits.dim() != 2:
         raise ValueError("the agent must return (logits, values), with logits [N, actions]")
     return logits
@@ -199,10 +198,6 @@ def maze_logits(outputs: Any) -> Tensor:
     if logits.shape[1] != ACTIONS:
         raise ValueError(f"Maze has {ACTIONS} actions, but the agent has {logits.shape[1]} logits")
     return logits
-
-
-def _policy_part(outputs: Sequence[Any]) -> Any:
-    return getattr(outputs[0], "logits", outputs[0])
 
 
 def logits_layer(calls: list[LayerCall]) -> str:

@@ -134,6 +134,7 @@ def _unfinished(plan: SweepPlan, out: Path, device: torch.device, jobs: int) -> 
     for config in {(c.architecture, c.engine): c for c in configs}.values():
         require_engine(config.engine)
         request = Request(asdict(config))
+        request.check_frames()
         check_memory(config, device, jobs=min(jobs, len(configs)), spaces=request.spaces)
         if config.agent or config.env:
             request.start(config, ALONE)  # makes the agent, and tries it on the frames

@@ -73,7 +73,8 @@ class Learner:
 
     def step(self, samples: Any, rows: Tensor) -> Tensor:
         """Takes one optimiser step. Returns the gradient's norm, the losses and the diagnostics."""
-        config, parts = self.config, rows.split(self.pass_size)
+        # Even passes, since a batch norm cannot learn from a remainder of one sample.
+        config, parts = self.config, rows.tensor_split(-(-len(rows) // self.pass_size))
         totals: list[Tensor] = []
         for part_rows in parts:
             columns = (column.index_select(0, part_rows) for column in samples)
@@ -105,8 +106,10 @@ class Learner:
         terms = torch.stack(measured).sum(1) / minibatch
         policy, value, bonus, *_ = terms
         (policy + config.value_weight * value - config.entropy_weight * bonus).backward()
-        # An agent may have weights that it does not use.
-        gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in self._trained)
+        # An agent may have weights that it does not use, and embeddings with sparse gradients.
+        gradients = (
+            torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self._trained
+        )
         return [terms.detach(), *gradients]
 
     def _average_gradients(self) -> None:
@@ -115,4 +118,4 @@ class Learner:
         parameters = self._trained
         flat = self.ranks.average(torch.cat([p.grad.flatten() for p in parameters]))
         for p, grad in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
-            p.grad = grad.view_as(p)
+            p.grad.copy_(grad.view_as(p))  # which keeps the layout that the optimiser needs

@@ -18,7 +18,10 @@ class Optimiser:
         matrices = {name: weight for name, weight in parameters.items() if name in hidden}
         rest = {name: p for name, p in parameters.items() if name not in matrices}
         rate = config.learning_rate
-        adam = torch.optim.Adam(rest.values(), rate, eps=config.adam_epsilon, fused=True)
+        # The fused step ignores strides. So it cannot take a weight with gaps in memory, such as a
+        # slice, and gradients and slots must have their weight's layout, such as channels-last.
+        fused = all(p.stride() == torch.empty_like(p).stride() for p in rest.values())
+        adam = torch.optim.Adam(rest.values(), rate, eps=config.adam_epsilon, fused=fused)
         self._parts: list[tuple[torch.optim.Optimizer, Mapping[str, Tensor]]] = [(adam, rest)]
         if matrices:
             self._parts.append((Muon(matrices.values(), rate), matrices))
@@ -46,6 +49,15 @@ class Optimiser:
             name, _, slot = key.rpartition(".")
             by_name.setdefault(name, {})[slot] = tensor
         for part, owned in self._parts:
-            # A frozen weight has none.
-            slots = {n: by_name[name] for n, name in enumerate(owned) if name in by_name}
+            # A frozen weight has none. Freezing others can move one between Muon and Adam.
+            slots = {
+                number: {slot: _laid_out_as(weight, saved) for slot, saved in by_name[name].items()}
+                for number, (name, weight) in enumerate(owned.items())
+                if ("momentum" if isinstance(part, Muon) else "exp_avg") in by_name.get(name, ())
+            }
             part.load_state_dict(part.state_dict() | {"state": slots})
+
+
+def _laid_out_as(weight: Tensor, slot: Tensor) -> Tensor:
+    """A file holds every tensor as contiguous. A count of steps has no layout."""
+    return torch.empty_like(weight).copy_(slot) if slot.dim() else slot

@@ -35,18 +35,18 @@ class Request:
         self.agent = own.get("agent")
         self.env = GymnasiumEnv(own["env"]) if "env" in own else None
         self.spaces = self.env.spaces if self.env else Spaces()
-        if self.agent is None:
-            _check_frames(self.spaces)
 
     def new_config(self) -> TrainConfig:
         """The config of a new run. With `init`, that agent's architecture is the default."""
-        if not (init := self.settings.get("init")):
-            return TrainConfig.create(self.settings)
-        found = {}
-        if self.agent is None:
-            agent = load_checkpoint(init, None).agent
-            found = {name: getattr(agent, name) for name in REPLACED_BY["agent"]}
-        return TrainConfig.create({**found, **self.settings, "init": os.fspath(init)})
+        settings = self.settings
+        if init := settings.get("init"):
+            found = {}
+            if self.agent is None:
+                agent = load_checkpoint(init, None).agent
+                found = {name: getattr(agent, name) for name in REPLACED_BY["agent"]}
+            settings = {**found, **settings, "init": os.fspath(init)}
+        self.check_frames()
+        return TrainConfig.create(settings)
 
     def resumed_config(self, folder: RunFolder) -> TrainConfig:
         """The config of the run in `folder`, checked against this request.
@@ -59,7 +59,18 @@ class Request:
             settings["agent"] = stored.agent
         if stored.env and self.env and label_of(self.env.name) == stored.game:
             settings["env"] = stored.env
-        return resumed_config(folder, settings)
+        config = resumed_config(folder, settings)  # first, as it asks for an agent left out
+        self.check_frames()
+        return config
+
+    def check_frames(self) -> None:
+        """Refuses channels-first or float frames for bconv's agents, which would misread them."""
+        shape, _, dtype = self.spaces
+        if self.agent is None and (dtype != "uint8" or len(shape) != 3 or shape[0] < shape[2]):
+            raise ValueError(
+                "bconv's architectures take uint8 frames [height, width, channels], but env gives "
+                f"{dtype} {list(shape)}; wrap the environment, or give an agent of your own"
+            )
 
     def start(self, config: TrainConfig, ranks: Ranks, folder: RunFolder | None = None) -> Start:
         """The last save in `folder`, or else the initial agent. Only the leader reads files."""
@@ -142,13 +153,3 @@ def _check_sizes(agent: nn.Module, config: TrainConfig, source: FilePath) -> Non
     for name in () if config.agent else REPLACED_BY["agent"]:
         if (found := getattr(agent, name)) != (wanted := getattr(config, name)):
             raise ValueError(f"the agent in {source} has {name} {found!r}, not {wanted!r}")
-
-
-def _check_frames(spaces: Spaces) -> None:
-    """Refuses channels-first or float frames, which bconv's agents would silently misread."""
-    shape = spaces.frame_shape
-    if spaces.dtype != "uint8" or len(shape) != 3 or shape[0] < shape[2]:
-        raise ValueError(
-            "bconv's architectures take uint8 frames [height, width, channels], but env gives "
-            f"{spaces.dtype} {list(shape)}; wrap the environment, or give an agent of your own"
-        )

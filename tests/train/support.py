@@ -26,7 +26,7 @@ def make_trainer(device="cpu", **settings):
 
 
 def weights(agent):
-    return torch.nn.utils.parameters_to_vector(agent.parameters())
+    return torch.cat([weight.flatten() for weight in agent.parameters()])
 
 
 def outcome(path, into=None):

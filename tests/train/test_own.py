@@ -210,6 +210,11 @@ class Plain(nn.Module):
         return self.finish(outputs[:, :3], outputs[:, 3])
 
 
+class Lookup(nn.Embedding):
+    def forward(self, pixels):
+        return super().forward((pixels > 0).long()).sum(1)
+
+
 class Returns(nn.Linear):
     def __init__(self, result):
         super().__init__(1, 1)
@@ -383,3 +388,66 @@ def test_the_trial_leaves_the_agent_as_it_was(tmp_path):
     with open_run(tmp_path, {"agent": agent, "env": Lamps, "envs": 2}, device="cpu"):
         assert agent.body[1].num_batches_tracked == 0
         assert all(weight.grad is None for weight in agent.parameters())
+
+
+def in_layout(layout):
+    """`Plain`, whose weights have the same values and another order in memory."""
+    agent = Plain()
+    for layer in (agent.eyes, agent.middle):
+        layer.weight.data = layout(layer.weight.data)
+    return agent
+
+
+@pytest.mark.parametrize("optimiser", ["adam", "muon"])
+@pytest.mark.parametrize(
+    "layout",
+    [lambda w: w.T.contiguous().T, lambda w: torch.cat([w, w], 1)[:, : w.shape[1]]],
+    ids=["transposed", "sliced"],
+)
+def test_weights_that_are_not_contiguous_train_and_resume_alike(tmp_path, layout, optimiser):
+    settings = BRIEF | {"env": Lamps, "optimiser": optimiser, "learning_rate": 1e-2}
+    plain = train(tmp_path / "plain", agent=Plain, **settings)
+    settings["agent"] = partial(in_layout, layout)
+    whole = train(tmp_path / "whole", **settings)
+    train(tmp_path / "parts", **settings | {"steps": 64})
+    parts = train(tmp_path / "parts", **settings, resume=True)
+    assert torch.equal(weights(parts), weights(whole))
+    torch.testing.assert_close(weights(whole), weights(plain), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "eyes",
+    [
+        # A minibatch has one sample more than a pass holds.
+        lambda: nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8)),
+        # It divides by each frame's deviation.
+        lambda: nn.Sequential(nn.LayerNorm(12, eps=0), nn.Linear(12, 8)),
+        lambda: Lookup(2, 8, sparse=True),
+    ],
+    ids=["batch norm", "standardised frames", "sparse gradients"],
+)
+def test_other_first_layers_train(tmp_path, eyes):
+    agent = Plain(lambda x, v: (Categorical(logits=x, validate_args=True), v))
+    agent.eyes = eyes()
+    before = weights(agent.eyes)
+    train(tmp_path, agent=agent, env=Lamps, samples_per_pass=15, **BRIEF)
+    assert not torch.equal(weights(agent.eyes), before)
+
+
+def test_a_command_asks_for_what_was_left_out_though_the_rest_would_not_fit(tmp_path, capsys):
+    floats = lamps_with(observation_space=spaces.Box(0, 255, (3, 4)))
+    train(tmp_path / "run", agent=Agent, env=floats, **BRIEF)
+    for out, start in (("run", {"resume": True}), ("new", {"init": tmp_path / "run"})):
+        with pytest.raises(ValueError, match="give it again with --agent"):
+            train(tmp_path / out, env=floats, **start)
+    assert main(["eval", f"{tmp_path}/run", OWN[0]]) == 1
+    assert "give it again with --env" in capsys.readouterr().err
+
+
+def test_a_run_resumes_with_other_layers_frozen(tmp_path):
+    settings = BRIEF | {"env": Lamps, "optimiser": "muon"}
+    first, second = train(tmp_path, agent=Plain, **settings | {"steps": 64}), Plain()
+    second.eyes.requires_grad_(False)  # so the next layer is the first, and passes to Adam
+    train(tmp_path, agent=second, resume=True, **settings)
+    assert torch.equal(second.eyes.weight, first.eyes.weight)
+    assert not torch.equal(second.middle.weight, first.middle.weight)

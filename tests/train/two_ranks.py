@@ -22,6 +22,8 @@ def shared_update(ranks):
     """Two epochs on one rollout, which this process plays in a share of the games."""
     torch.manual_seed(0)
     whole = make_trainer(envs=16, epochs=2, minibatches=1, learning_rate=1e-3)
+    # The averaged gradients must reach weights that are not contiguous in the right order.
+    whole.agent.to(memory_format=torch.channels_last)
     rollout = whole.collector.collect(whole.generator(), Clock())
     rollout.rewards[3, 2] = rollout.rewards[9, 12] = 10  # so that both shares move the statistics
     mine = ranks.share(16)
