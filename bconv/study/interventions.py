@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
-from bconv.internals import uncompiled
+from bconv.internals import uncompiled, version
 from bconv.study.layers import INTERVENTIONS_OFF, layer_named
 
 
@@ -23,7 +24,8 @@ def record(agent: nn.Module, *names: str, inputs: bool = False) -> Iterator[dict
         inputs: keep each layer's first argument instead.
 
     Yields:
-        A dict with each layer's latest output, [N, ...], by name. Gradients flow through them.
+        A dict with each layer's latest output, [N, ...], by name. Gradients flow through them. One
+        that the module then overwrites, as `ReLU(inplace=True)` does, is a copy from before that.
 
     Example:
         >>> from bconv import study
@@ -34,17 +36,28 @@ def record(agent: nn.Module, *names: str, inputs: bool = False) -> Iterator[dict
         torch.Size([5, 8])
     """
     seen: dict[str, Tensor] = {}
+    # The module's own tensors are preferred, since only they have a gradient from its outputs.
+    copies: dict[str, tuple[Tensor, int, Tensor]] = {}
 
-    def keeper(name: str) -> Callable[..., None]:
-        def keep(_: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> None:
-            if not INTERVENTIONS_OFF.get():
-                seen[name] = given[0] if inputs else output
+    def keep(name: str, _: nn.Module, given: tuple[Any, ...], output: Any = None) -> None:
+        if not INTERVENTIONS_OFF.get():
+            seen[name] = value = given[0] if inputs else output
+            if isinstance(value, Tensor):
+                copies[name] = value, version(value), value.clone()
 
-        return keep
+    def undo_overwrites(*_: object) -> None:
+        for name, (value, written, copy) in copies.items():
+            if seen.get(name) is value and (value.is_inference() or version(value) != written):
+                seen[name] = copy
+        copies.clear()
 
     with ExitStack() as stack, uncompiled():
         for name in names:
-            stack.enter_context(layer_named(agent, name).register_forward_hook(keeper(name)))
+            layer = layer_named(agent, name)
+            register = layer.register_forward_pre_hook if inputs else layer.register_forward_hook
+            stack.enter_context(register(partial(keep, name)))
+        stack.enter_context(agent.register_forward_hook(undo_overwrites))
+        stack.callback(undo_overwrites)  # if only a part or another method was called
         yield seen
 
 
@@ -106,7 +119,8 @@ def changed_output(
                 f"the change to {name} must return a tensor of shape {list(output.shape)}; "
                 f"got {got}"
             )
-        return result
+        # It may be a tensor that the caller keeps, and the next layer may work in place.
+        return result if result is output else result.clone()
 
     hook = layer.register_forward_hook(
         lambda _, x, y: None if INTERVENTIONS_OFF.get() else changed(y)

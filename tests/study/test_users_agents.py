@@ -398,3 +398,24 @@ def test_a_study_does_not_resume_with_another_loose_tensor():
     before = fingerprint(agent, None)
     agent.mask = torch.zeros(2)
     assert fingerprint(agent, None) != before
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_what_is_recorded_or_patched_in_survives_a_layer_that_works_in_place(mode):
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 2))
+    x, patch = torch.randn(5, 4), -torch.ones(5, 8)
+    with mode():
+        with study.record(model, "0") as outputs, study.record(model, "1", inputs=True) as inputs:
+            model(x)
+            assert torch.equal(outputs["0"], model[0].forward(x))
+            assert torch.equal(inputs["1"], outputs["0"])
+        with study.intervene(model, "0", lambda y: patch):
+            model(x)
+    assert (patch == -1).all()
+
+
+def test_a_recorded_output_has_a_gradient_from_the_models():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 1))
+    with study.record(model, "1") as seen:
+        y = model(torch.randn(1, 4))
+    assert torch.equal(torch.autograd.grad(y, seen["1"])[0], model[2].weight)
