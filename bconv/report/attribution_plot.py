@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from torch import Tensor
 
+from bconv.agents.device import as_float64
 from bconv.circuits import Attribution
 from bconv.limits import check_size
 from bconv.report.spectrum_plots import COLOUR_MAP, NEGATIVE, POSITIVE, literal
@@ -64,7 +65,7 @@ def plot_attribution(
     maps = {name: shares.sum(0) for name, shares in products.items() if shares.dim() == 3}
     filters = _largest_filters(attribution, spectra or {}, sample)
 
-    heights = [2.8] + [2.8] * bool(maps) + [3.0] * bool(filters)
+    heights = [2.8] + [2.8] * bool(maps) + [3.5] * bool(filters)
     figure = Figure(figsize=(2.1 * COLUMNS, 0.4 + sum(heights)), layout="constrained")
     rows = iter(figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False).flat)
     total, unexplained = float(attribution.total[sample]), float(attribution.unexplained[sample])
@@ -90,7 +91,8 @@ def plot_attribution(
             alone = torch.zeros_like(spectrum.eigenvalues, dtype=torch.bool)
             alone[place], value = True, float(spectrum.eigenvalues.detach()[place])
             pixels = attribution.input_through(each.product, spectrum, alone)[sample]
-            label = f"{_label(each.product)}\n[{each.direction}, {each.number}], λ = {value:+.2g}"
+            name = f"{spectrum.labels[each.direction]}, filter {each.number}"
+            label = f"{_label(each.product)}\n{name}\nλ = {value:+.2g}"
             _draw_shares(axes, _channels_last(pixels).sum(2), label, image)
     return figure
 
@@ -139,7 +141,7 @@ def _draw_bars(axes: Axes, products: dict[str, Tensor], total: float) -> None:
 
 
 def _draw_shares(axes: Axes, shares: Tensor, title: str, image: Tensor | None = None) -> None:
-    shares = shares.to("cpu", torch.float64)
+    shares = as_float64(shares)
     limit = float(shares.nan_to_num(0, 0, 0).abs().max()) or 1
     axes.imshow(shares, COLOUR_MAP, vmin=-limit, vmax=limit, interpolation="nearest")
     if image is not None:
@@ -157,7 +159,7 @@ def _panels(row: SubFigure, title: str, count: int) -> list[Axes]:
 
 
 def _channels_last(image: Tensor) -> Tensor:
-    return channels_last(image[None].to("cpu", torch.float64))[0]
+    return channels_last(as_float64(image[None]))[0]
 
 
 def _label(name: str) -> str:

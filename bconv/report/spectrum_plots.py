@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from bconv.agents.device import as_float64
 from bconv.circuits import FilterImages
 from bconv.spectra import Spectrum
 
@@ -43,7 +44,7 @@ def plot_spectrum(spectrum: Spectrum, labels: Sequence[str] | None = None) -> Fi
     rows = -(-len(spectrum) // columns)
     figure = Figure(figsize=(1.2 + 2.4 * columns, 0.6 + 2 * rows), layout="constrained")
     panels = figure.subplots(rows, columns, sharey=True, squeeze=False).flatten()
-    for axes, values, name in zip(panels, _float64(spectrum.eigenvalues), names, strict=False):
+    for axes, values, name in zip(panels, as_float64(spectrum.eigenvalues), names, strict=False):
         draw_eigenvalues(axes, values.tolist(), name)
     for axes in panels[len(spectrum) :]:
         axes.remove()
@@ -84,7 +85,7 @@ def plot_filters(
         >>> figure = plot_filters(spectrum.top(2), shape=[8, 8])
     """
     names = _names(spectrum, labels, panel_per_filter=True)
-    filters = _float64(spectrum.filters)
+    filters = as_float64(spectrum.filters)
     if shape is not None:
         size = filters[0, 0].numel()
         if len(shape) not in (2, 3) or torch.Size(shape).numel() != size:
@@ -117,7 +118,7 @@ def plot_maps(spectrum: Spectrum, maps: Tensor, labels: Sequence[str] | None = N
         raise ValueError(
             f"maps must have shape [{m}, {r}, H, W], for one input; got {list(maps.shape)}"
         )
-    return _image_grid(_float64(maps), spectrum, names, "value")
+    return _image_grid(as_float64(maps), spectrum, names, "value")
 
 
 def plot_examples(images: FilterImages, labels: Sequence[str] | None = None) -> Figure:
@@ -143,17 +144,17 @@ def plot_examples(images: FilterImages, labels: Sequence[str] | None = None) -> 
     names = images.labels if labels is None else labels
     if len(names) != len(images.labels):
         raise ValueError(f"labels must name all {len(images.labels)} filters; got {len(names)}")
-    crops, values = _float64(images.examples), _float64(images.activations)
+    crops, values = as_float64(images.examples), as_float64(images.activations)
     if images.optimised is not None and images.optimised_activations is not None:
-        crops = torch.cat([_float64(images.optimised)[:, :, None], crops], 2)
-        values = torch.cat([_float64(images.optimised_activations)[:, :, None], values], 2)
+        crops = torch.cat([as_float64(images.optimised)[:, :, None], crops], 2)
+        values = torch.cat([as_float64(images.optimised_activations)[:, :, None], values], 2)
     rows, _, columns = values.shape
     if rows * columns > MOST_PANELS:
         raise ValueError(
             f"images must fill at most {MOST_PANELS} panels of each sign; got {rows} filters with "
             f"{columns} each. Pass fewer filters to visualise_filters"
         )
-    low, high = _float64(images.limits)[:, :, None, None]
+    low, high = as_float64(images.limits)[:, :, None, None]
     pictures = _pictures((crops - low) / (high - low).where(high > low, 1))
     figure = Figure(figsize=(1.3 + 1.7 * columns, 0.4 + 1.02 * rows), layout="constrained")
     widths = [1] * columns + [0.15] + [1] * columns
@@ -185,7 +186,7 @@ def _image_grid(images: Tensor, spectrum: Spectrum, names: Sequence[str], unit: 
     figure = Figure(figsize=(1.4 + 1.5 * columns, 0.2 + 1.65 * rows), layout="constrained")
     panels = figure.subplots(rows, columns, squeeze=False)
     limit = float(images.nan_to_num(0, 0, 0).abs().max()) or 1
-    values = _float64(spectrum.eigenvalues).flatten().tolist()
+    values = as_float64(spectrum.eigenvalues).flatten().tolist()
     for axes, image, value in zip(panels.flat, images.flatten(0, 1), values, strict=True):
         drawn = axes.imshow(image, COLOUR_MAP, vmin=-limit, vmax=limit, interpolation="nearest")
         _style(axes, value, is_strip=len(image) == 1)
@@ -231,7 +232,3 @@ def _names(
     if len(labels) != len(spectrum):
         raise ValueError(f"labels must name all {len(spectrum)} directions; got {len(labels)}")
     return labels
-
-
-def _float64(tensor: Tensor) -> Tensor:
-    return torch.as_tensor(tensor).detach().to("cpu", torch.float64)

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bconv.agents import Impala
+from bconv.agents.device import as_float64
 from bconv.nn import FCBilinear, Stem
 from bconv.spectra import Spectrum, decompose, keep_filters
 from bconv.spectra.patches import Layer, Patches, branch_rows, groups_of, has_residual
@@ -34,11 +35,13 @@ def output_scales(agent: nn.Module, name: str) -> Tensor:
     if isinstance(dense, FCBilinear):
         bare = copy.copy(dense)
         bare.gate = None
-        u, v = (_lengths(_float64(rows) * _row_scales(scales, bare)) for rows in branch_rows(bare))
+        u, v = (
+            _lengths(as_float64(rows) * _row_scales(scales, bare)) for rows in branch_rows(bare)
+        )
         # Behind any other gate, scaling u would change the policy.
         return u * v if dense.gate in (None, "relu") else v
     if isinstance(dense, nn.Linear):
-        weights = _float64(dense.weight)
+        weights = as_float64(dense.weight)
         return _lengths(weights * expand_scales(scales, weights.shape[1]))
     return torch.ones(1, dtype=torch.float64)
 
@@ -103,13 +106,13 @@ def _stream_scales(agent: Any, name: str) -> Tensor:
     ones = torch.ones(1, dtype=torch.float64)
     if not _has_stem(agent):
         return ones
-    scales = _lengths(_float64(agent.conv.weight).flatten(1))
+    scales = _lengths(as_float64(agent.conv.weight).flatten(1))
     if name == "conv":
         return scales
     for number, stage in agent.conv_seqs.named_children():
         for part, layer in stage.named_children():
             if part == "project":
-                weights = _float64(layer.weight).flatten(1)
+                weights = as_float64(layer.weight).flatten(1)
                 scales = _lengths(weights * expand_scales(scales, weights.shape[1]))
             if name == f"conv_seqs.{number}.{part}":
                 return scales
@@ -129,10 +132,6 @@ def _with_input_scales(layer: Layer, scales: Tensor) -> Layer:
     """A copy that takes its input in units of `scales`."""
     u, v = (rows * scales.to(rows) for rows in branch_rows(layer))
     return Patches.of(layer).layer(u, v, groups_of(layer), has_residual(layer))
-
-
-def _float64(weights: Tensor) -> Tensor:
-    return weights.detach().to("cpu", torch.float64)
 
 
 def _lengths(rows: Tensor) -> Tensor:

@@ -29,6 +29,13 @@ def test_the_figure_shows_the_samples_own_shares():
     torch.testing.assert_close(torch.stack([drawn(axes).sum() for axes in filters]), largest)
 
 
+def test_a_filter_is_named_by_its_channel_and_not_by_its_row():
+    model = blocks()
+    a = bconv.attribute(model, torch.randn(1, 4, 8, 8), 0, first)
+    figure = plot_attribution(a, {"1": bconv.decompose(model[1])[[3]]})
+    assert "\nchannel 3, filter " in figure.subfigs[-1].axes[0].get_title()
+
+
 @pytest.mark.parametrize("shape", [(3, 6, 5), (6, 5, 3), (1, 6, 5), (6, 5)])
 def test_any_layout_of_images_and_no_products(shape):
     a = bconv.attribute(nn.Tanh(), torch.randn(1, *shape), 0, first)
