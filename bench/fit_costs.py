@@ -1,6 +1,9 @@
 """Refits the weights in bconv/ops/cpu/cost.py to timings of random shapes on this machine.
 
+export MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=4000000000
 python bench/fit_costs.py [seconds]
+
+With those settings glibc keeps its memory, so PyTorch is priced at its best, with no page faults.
 """
 
 import functools
@@ -26,6 +29,8 @@ from bconv.ops.reference.gate import NONE
 MOST_PRODUCTS, MOST_VALUES = 3e9, 1.2e7
 # Of the layers, those with at most 8 inputs or outputs.
 NARROW_SHARE = 0.3
+# Whether x and the weights get gradients.
+NEEDS = [(True, True)] * 3 + [(False, True), (True, False), (False, False)]
 # Plans expected to be slower than this, against the best, are not timed.
 SLOWEST = 2.5
 # Nanoseconds of one core for each plan. None stands for PyTorch.
@@ -57,6 +62,8 @@ def draw_call(rng: random.Random) -> ConvCall:
     sizes = [(batch, inputs, side, side), *[(outputs, inputs, taps, taps)] * 2]
     dtype = torch.bfloat16 if _cpu.HAS_BFLOAT16_DOT and rng.random() < 0.4 else torch.float32
     x, u, v = (torch.randn(size).to(dtype) for size in sizes)
+    # A gate's input in the hundreds would have its tile computed again.
+    u, v = u / u[0].numel() ** 0.5, v / v[0].numel() ** 0.5
     if rng.random() < 0.5:
         x = x.contiguous(memory_format=torch.channels_last)
         if rng.random() < 0.3:
@@ -78,14 +85,17 @@ def plans_to_time(task: Task, rng: random.Random) -> list[Algorithm]:
 
 def runner(call: ConvCall, task: Task) -> Callable[[Algorithm], Callable[[], object]]:
     out, saved = call.empty_output().normal_(), call.empty_saved().normal_()
-    outs = [t if t is None else torch.empty_like(t) for t in call[:5]]
-    leaves = [tensor.detach().requires_grad_() for tensor in (call.x, *call.weights())]
+    leaves = [tensor.detach() for tensor in (call.x, *call.weights())]
+    needs = task.input_gradient, task.weight_gradients, task.weight_gradients
+    wanted = [leaf.requires_grad_() for leaf, needed in zip(leaves, needs, strict=False) if needed]
+    outs = [torch.empty_like(leaf) if leaf.requires_grad else None for leaf in leaves]
+    outs += [None] * (5 - len(outs))
     plain = plain_function(call)
     y = plain(*leaves, *[None] * (5 - len(leaves))) if task.backward else None
 
     def bind(chosen: Algorithm) -> Callable[[], object]:
         if chosen is None and task.backward:
-            return lambda: torch.autograd.grad(y, leaves, out, retain_graph=True)
+            return lambda: torch.autograd.grad(y, wanted, out, retain_graph=True)
         if chosen is None:
             return functools.partial(plain, *call[:5])
         if isinstance(chosen, grouped.Schedule):
@@ -95,14 +105,15 @@ def runner(call: ConvCall, task: Task) -> Callable[[Algorithm], Callable[[], obj
             return functools.partial(plan.forward, call[:5], out, None)
         if task.backward:
             return functools.partial(conv.backward_pass(call, chosen), call[:5], out, saved, outs)
-        wanted = None if task.inference else saved
-        return functools.partial(conv.forward_pass(call, chosen), call[:5], out, wanted)
+        branches = None if task.inference else saved
+        return functools.partial(conv.forward_pass(call, chosen), call[:5], out, branches)
 
     return bind
 
 
 def measure(call: ConvCall, rng: random.Random) -> Iterator[Contest]:
-    for task in conv.tasks_of(call, training=rng.random() < 0.75):
+    for_x, for_weights = rng.choice(NEEDS)
+    for task in conv.tasks_of(call, (for_x, for_weights, for_weights)):
         bind, plans = runner(call, task), plans_to_time(task, rng)
         if cost.cost(task, None) < SLOWEST * cost.cost(task, plans[0]):
             plans.append(None)

@@ -74,7 +74,7 @@ def all_kernels() -> Iterator[Kernel]:
         weights = torch.randn(2, channels, channels, taps, taps)
         geometry = ((stride, stride), (taps // 2, taps // 2), (1, 1), 1, False)
         call = ConvCall(images(batch, channels, side, side), *weights, None, None, *geometry)
-        tasks = conv.tasks_of(call, training=True)
+        tasks = conv.tasks_of(call, [True] * 5)
         way = "direct" if schedule.choose_schedule(tasks[0]).direct else "spectral"
         name = f"{way} {taps}×{taps}, stride {stride}, [{batch}, {channels}, {side}, {side}]"
         yield from both_passes(name, conv, call, [conv_operations(task) for task in tasks])

@@ -167,8 +167,10 @@ void describe(Convolution& conv, const Array& x, const Array& u, const Maybe<Arr
   const Shape filter{output[1], conv.x.channels / groups, Index(u.shape(2)), Index(u.shape(3))};
   conv.weight[0] = images<const float>(u, filter, "weights");
   conv.weight[1] = images<const float>(v, filter, "weights");
-  for (int i = 0; direct && i < conv.branches; ++i)
+  for (int i = 0; direct && i < conv.branches; ++i) {
     require_dense(conv.weight[i], conv.weight[0].channel_stride == 1);
+    require(conv.weight[i].bfloat16 == conv.weight[0].bfloat16, "dtype of weights");
+  }
   conv.rows = checked_axis(rows, filter[2], direct);
   conv.columns = checked_axis(columns, filter[3], direct);
   const Index tiles =

@@ -56,7 +56,7 @@ def kernels_for(call: Any) -> Prepared | None:
     return found if isinstance(found, Prepared) else None
 
 
-def has_plan(call: Any, needs: Sequence[bool]) -> bool:
+def has_plan(call: Any, needs: Sequence[bool], must_save: bool) -> bool:
     """Whether the operator would run kernels. It asks no tensor for its memory, so it is safe
     under any transform."""
     tensors, options = split(call)
@@ -64,9 +64,9 @@ def has_plan(call: Any, needs: Sequence[bool]) -> bool:
         return False
     layouts = tuple(t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors)
     settings = raw_variable(_BACKEND), raw_variable(_ISA), torch.get_num_threads()
-    key: Any = (has_plan, type(call), options, tuple(needs), settings, layouts)
+    key: Any = (has_plan, type(call), options, tuple(needs), must_save, settings, layouts)
     if (found := lookup(key)) is None:
-        insert(key, found := prepare(call, needs) is not None)
+        insert(key, found := prepare(call, needs, must_save) is not None)
     return found
 
 

@@ -71,10 +71,11 @@ class Operator:
             return self.op(*call, keep)[0]
         if not ORDINARY_TYPES.issuperset(map(type, tensors)) or needs_torchs_own_operations():
             return call.reference()
+        keep = any(needs) and _saves(call)
         # Here a GPU's trials would be transformed too. They run inside the operator instead.
-        if not (uses_triton(call.x.device) or has_plan(call, needs)):
+        if not (uses_triton(call.x.device) or has_plan(call, needs, keep)):
             return call.reference()
-        return self.derivatives.function.apply(*call, any(needs) and _saves(call))[0]
+        return self.derivatives.function.apply(*call, keep)[0]
 
     def alias_old_schema(self, schema: str, added: Callable[..., Any]) -> None:
         """Registers a schema that lacks the last option, so that older exported programs still run.

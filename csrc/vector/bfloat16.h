@@ -55,6 +55,22 @@ BCONV_INLINE Vec pair_of(Vec first, Vec second) {
 BCONV_INLINE Vec first_of(Vec pair) { return Vec(BitsVec(pair) << 16); }
 BCONV_INLINE Vec second_of(Vec pair) { return Vec(BitsVec(pair) & kUpperHalf); }
 
+// Calls run<Element, Paired>() for an array of this type. Only bfloat16 is ever paired.
+template <class Run>
+BCONV_INLINE void with_factors(bool bfloat16, bool paired, Run&& run) {
+  if (!bfloat16) return run.template operator()<float, false>();
+  if (!paired) return run.template operator()<Bfloat16, false>();
+  run.template operator()<Bfloat16, true>();
+}
+
+// `count` values. If Paired, the first `partners` of them take in those `distance` further on.
+template <bool Paired, class Element>
+BCONV_INLINE Vec load_factors(const Element* from, int count, Index distance, int partners) {
+  const Vec first = load(from, count);
+  if constexpr (!Paired) return first;
+  return pair_of(first, partners ? load(from + distance, partners) : Vec{});
+}
+
 // The instruction is written out, so that one build serves AVX-512 with and without it.
 template <Factors Kind>
 BCONV_INLINE void add_dot(Vec& sum, Vec a, Vec b) {

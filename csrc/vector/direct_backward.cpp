@@ -2,8 +2,9 @@
 //   grad_x[pixel + tap] += Σ_output g[pixel][output]·W[output][tap],
 //   grad_W[term] = Σ_pixel x[pixel + term]·g[pixel].
 //
-// The input's gradient is scattered into slots shaped as x's, so a stride costs nothing. The first
-// team sums the weights' gradient in place and the others in copies, added in order at the end.
+// The input's gradient is scattered into slots of whole vectors, so a stride costs nothing. The
+// first team sums the weights' gradient in place and the others in copies, added in order at the
+// end.
 #include "direct.h"
 #include "entry.h"
 
@@ -13,17 +14,18 @@ namespace {
 class DirectBackwardPass : DirectPass {
  public:
   explicit DirectBackwardPass(const ConvBackward& args)
-      : DirectPass(args),
+      : DirectPass(args, args.x.channels),
         args_(args),
         wants_input_(args.grad_x.data),
         wants_weights_(args.grad_weight[0].data),
-        weight_size_(outputs_ * terms_) {
+        weight_size_(outputs_ * terms_),
+        grad_x_(args, inputs_, kLanes) {
     const Index piece_strips = ceil_div(taps_, kStripVectors);
     Arena::build([&](Arena& arena) {
       reserve(arena);
       g_ = arena.take<Vec>(args.teams * strips_ * strip_size_);
       pixel_pairs_ = paired_ ? arena.take<Vec>(args.teams * strips_ * strip_size_) : g_;
-      grad_slots_ = arena.take<Vec>(args.teams * slots_size_);
+      grad_x_.reserve(arena, args.teams);
       output_rows_ = arena.take<Index>(branches_ * outputs_);
       output_offsets_ = arena.take<Index>(branches_ * outputs_);
       copies_ = arena.take<float>((args.teams - 1) * branches_ * weight_size_);
@@ -43,22 +45,16 @@ class DirectBackwardPass : DirectPass {
   void run() const {
     run_blocks(
         wants_input_ ? tiling_.colours() : 1, members_, 0,
-        [&](const WorkItem& item, Index number) {
-          const Group in(inputs_, number);
-          if (wants_weights_) fill_input(item, in);
-          if (wants_weights_ && paired_) pair_inputs(item, in);
-          if (wants_input_) clear_slot(item, in, grad_slots(item.block));
-          fill_grad(item, Group(outputs_, number));
+        [&](const WorkItem& item, Index group) {
+          if (wants_weights_) x_.fill(args_.x, item, group, false);
+          if (wants_weights_ && paired_) x_.pair_pixels(item, group, args_.columns.stride);
+          if (wants_input_) grad_x_.clear(item, group);
+          fill_grad(item, Group(outputs_, group));
         },
         [&](const Block& block, Index member) { multiply(block, member); },
         [](const Block&, Index) {},
-        [&](const WorkItem& item, Index number) {
-          if (!wants_input_) return;
-          each_input_row(item, Group(inputs_, number), grad_slots(item.block),
-                         [&](const Run& run, Vec* pixels) {
-                           write_sum(args_.grad_x, args_.addend, run,
-                                     [=](Index j) { return pixels[j]; });
-                         });
+        [&](const WorkItem& item, Index group) {
+          if (wants_input_) write_grad_x(item, group);
         });
     if (wants_weights_ && args_.teams > 1) add_copies();
     if (thread_number() == thread_count() - 1) bias_sums_.write(args_);
@@ -68,7 +64,6 @@ class DirectBackwardPass : DirectPass {
   Vec* g_of(const Block& block) const { return g_ + block.team * strips_ * strip_size_; }
   // For the sums over pixels.
   Vec* g_by_pixels(const Block& block) const { return pixel_pairs_ + (g_of(block) - g_); }
-  Vec* grad_slots(const Block& block) const { return grad_slots_ + block.team * slots_size_; }
   Index plane_start(Index plane) const {
     return plane / kStripVectors * strip_size_ + plane % kStripVectors;
   }
@@ -86,18 +81,21 @@ class DirectBackwardPass : DirectPass {
                    {row + 1, kStripVectors}, [](int, Vec) {});
       }
       if (paired_) pair_grad(item, i, group.first * branches_, group.count * branches_);
+      const Index last = (group.first + group.count - 1) * branches_;
+      if (!wants_weights_ || !group.count || !is_shared(last)) continue;
+      Vec* row = g_by_pixels(item.block) + plane_start(last) + strip_row(item.slot, i);
+      for (Index j = 0; j < item.tile.columns.outputs; ++j, row += kStripVectors)
+        row[0] = lower_halves(row[0], row[1]);
     }
   }
 
-  void pair_inputs(const WorkItem& item, Group group) const {
-    const Index width = args_.columns.transform, stride = args_.columns.stride;
-    const Index with_partner = item.tile.columns.outputs > 1 ? width - stride : 0;
-    for (Index v = group.first; v < group.first + group.count; ++v) {
-      for (Index i = 0; i < args_.rows.transform; ++i) {
-        Vec* const row = x_slots(item.block) + v * plane_size_ + slot_row(item.slot, i);
-        for (Index j = 0; j < width; ++j)
-          row[j] = pair_of(row[j], j < with_partner ? row[j + stride] : Vec{});
-      }
+  void write_grad_x(const WorkItem& item, Index group) const {
+    for (Index i = 0; i < item.tile.rows.inputs; ++i) {
+      grad_x_.each_plane(item, group, [&](Index channel, const float* slot) {
+        const float* const row = slot + grad_x_.inner_offset(item, i);
+        write_sum(args_.grad_x, args_.addend, input_run(item.tile, channel / kLanes, i),
+                  [=](Index j) { return load(row + j * kLanes); });
+      });
     }
   }
 
@@ -125,19 +123,19 @@ class DirectBackwardPass : DirectPass {
 
   // Members that have no plane of the input's gradient take all of the weights'.
   void multiply(const Block& block, Index member) const {
-    const Offsets pixels = list_pixels(block);
     const Index busy = wants_input_ ? min(members_, vectors_for(inputs_)) : 0;
-    if (member < busy) scatter_to_inputs(block, pixels, Share(vectors_for(inputs_), member, busy));
+    if (member < busy) scatter_to_inputs(block, Share(vectors_for(inputs_), member, busy));
     const Index first = 2 * busy <= members_ ? busy : 0;
     if (member < first) return;
-    const Offsets terms = paired_ ? list_pixels(block, true) : pixels;
+    const Offsets terms = list_pixels(block, x_, paired_);
     if (wants_weights_) add_to_weights(block, terms, member - first, members_ - first);
     if (args_.grad_bias[0])
       add_to_biases(block, terms, Share(out_.count, member - first, members_ - first));
   }
 
   // A column is one tap of one vector of inputs.
-  void scatter_to_inputs(const Block& block, Offsets pixels, Share vectors) const {
+  void scatter_to_inputs(const Block& block, Share vectors) const {
+    const Offsets pixels = list_pixels(block, grad_x_);
     const Index together = max(1, kStripVectors / taps_);
     for (Index vector = vectors.first; vector < vectors.end; vector += together) {
       const Index columns = min(together, vectors.end - vector) * taps_;
@@ -150,10 +148,10 @@ class DirectBackwardPass : DirectPass {
              column += width, piece += kTermsAtOnce * kStripVectors) {
           Index offsets[kStripVectors];
           for (Index j = 0; j < width; ++j) {
-            offsets[j] = (vector + (column + j) / taps_) * plane_size_ * kLanes +
-                         tap_offset((column + j) % taps_);
+            offsets[j] = grad_x_.channel_offset((vector + (column + j) / taps_) * kLanes) +
+                         tap_offset(grad_x_, (column + j) % taps_);
           }
-          add_products(args_.factors, floats(g_of(block)), floats(piece), floats(grad_slots(block)),
+          add_products(args_.factors, floats(g_of(block)), floats(piece), grad_x_.of(block),
                        {pixels.other, pixels.into_a, pixels.count}, terms,
                        {offsets, min(width, columns - column)}, true);
         }
@@ -197,19 +195,32 @@ class DirectBackwardPass : DirectPass {
       const Index strip = unit / pieces, first = unit % pieces * size;
       const Offsets terms = patch(first, min(size, terms_ - first));
       const Columns columns = strip_columns(strip);
-      add_products(args_.factors, floats(x_slots(block)),
-                   floats(g_by_pixels(block) + strip * strip_size_), floats(piece), terms, pixels,
-                   columns, false);
-      for (Index j = 0; j < columns.count; ++j) {
-        const Index plane = strip * kStripVectors + j;
-        const Images<float> sums =
-            as_matrix(Images<float>{weight_sums(block.team, plane % branches_)});
-        in_parts({0, plane / branches_, 0, first, terms.count}, [&](const Run& run, Index done) {
-          const Line line{piece + done * kStripVectors + j, kStripVectors};
-          write_sum(sums, block.round ? read_only(sums) : Images<const float>{}, run,
-                    [=](Index k) { return line[k]; });
-        });
-      }
+      add_products(args_.factors, x_.of(block), floats(g_by_pixels(block) + strip * strip_size_),
+                   floats(piece), terms, pixels, columns, false);
+      for (Index j = 0; j < columns.count; ++j)
+        unpack(block, strip * kStripVectors + j, first, terms.count, {piece + j, kStripVectors});
+    }
+  }
+
+  // Transposes terms [first, first + count) of a plane's filters, onto the earlier blocks' sums.
+  void unpack(const Block& block, Index plane, Index first, Index count, const Line from) const {
+    float* rows[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const auto [branch, output] = filter_of(plane, lane);
+      rows[lane] = output < outputs_ ? weight_sums(block.team, branch) + output * terms_ : nullptr;
+    }
+    const bool adds = block.round > 0;
+    for (Index k = 0; k < count; k += kLanes) {
+      const int own = int(min(kLanes, count - k));
+      Vec square[kLanes];
+      unroll<kLanes>([&](int j) BCONV_INLINE_LAMBDA { square[j] = from[k + j]; });
+      transpose(square);
+      unroll<kLanes>([&](int lane) BCONV_INLINE_LAMBDA {
+        if (!rows[lane]) return;
+        float* const to = rows[lane] + first + k;
+        prefetch(to + kPieceTerms);
+        store(to, adds ? square[lane] + load(to, own) : square[lane], own);
+      });
     }
   }
 
@@ -243,7 +254,8 @@ class DirectBackwardPass : DirectPass {
   const ConvBackward& args_;
   const bool wants_input_, wants_weights_;
   const Index weight_size_;
-  Vec *g_, *pixel_pairs_, *grad_slots_;
+  Slots grad_x_;
+  Vec *g_, *pixel_pairs_;
   // The terms of the input's gradient: lanes of g's planes, and their offsets into a pixel of g.
   Index *output_rows_, *output_offsets_, depth_ = 0;
   float* copies_;

@@ -5,11 +5,11 @@
 namespace bconv::BCONV_ISA {
 namespace {
 
-constexpr int kRows = 6;
-
 template <Factors Kind, int Width>
 void sweep(const float* a, const float* b, float* out, Offsets rows, Offsets terms,
            const Index* columns, bool accumulate) {
+  // Each addition waits for the one before it, so one column needs more rows.
+  constexpr int kRows = Width == 1 ? 8 : 6;
   for (Index first = 0; first < rows.count; first += kRows) {
     // Rows past the last repeat it, and are not stored.
     const float* starts[kRows];

@@ -160,6 +160,19 @@ BCONV_INLINE void swap_blocks(Vec& a, Vec& b, std::integer_sequence<int, Lane...
   b = odd;
 }
 
+// The lower halves of both, side by side.
+BCONV_INLINE Vec lower_halves(Vec first, Vec second) {
+  swap_blocks<kLanes / 2>(first, second, std::make_integer_sequence<int, kLanes>{});
+  return first;
+}
+
+// The upper half, twice.
+BCONV_INLINE Vec upper_half(Vec value) {
+  Vec other = value;
+  swap_blocks<kLanes / 2>(value, other, std::make_integer_sequence<int, kLanes>{});
+  return other;
+}
+
 template <int Size = kLanes / 2>
 BCONV_INLINE void transpose(Vec (&rows)[kLanes]) {
   unroll<kLanes>([&](auto row) BCONV_INLINE_LAMBDA {

@@ -86,6 +86,7 @@ def test_the_cost_model_follows_the_processor(monkeypatch, dot, matrix_unit):
     monkeypatch.setattr(_cpu, "LANES", dict.fromkeys(_cpu.LANES, 16))
     x, u = torch.empty(32, 64, 28, 28).bfloat16(), torch.empty(64, 64, 3, 3).bfloat16()
     call = ConvCall(x, u, u, None, None, (2, 2), (1, 1), (1, 1), 1, False)
-    assert all(schedule.choose_schedule(task).paired == dot for task in conv.tasks_of(call, True))
+    needs = [True, True, True, False, False]
+    assert all(schedule.choose_schedule(task).paired == dot for task in conv.tasks_of(call, needs))
     if matrix_unit:
-        assert conv.prepare(call, True, False) is None
+        assert conv.prepare(call, needs, False) is None

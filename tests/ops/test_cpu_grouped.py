@@ -77,7 +77,9 @@ def test_any_layer_on_any_schedule(instruction_set, launches, monkeypatch, seed)
     rng = random.Random(seed)
     ours, plain, tensors, options = draw_layer(rng, ungrouped=seed >= 60)
     if seed >= 60:  # a forced backend would give these to the dense kernels
-        monkeypatch.setattr(conv, "prepare", lambda call, *how: grouped.prepare(call, *how[:2]))
+        monkeypatch.setattr(
+            conv, "prepare", lambda call, needs, *_: grouped.prepare(call, any(needs), True)
+        )
 
     estimates, choose = {}, grouped.choose_schedule
 
@@ -118,7 +120,7 @@ def test_a_graph_that_saves_the_branches_gets_kernels_that_write_them():
     tensors = [torch.randn(16, 1, 64, 64), *torch.randn(2, 20, 1, 5, 5), None, None]
     call = conv.ConvCall(*tensors, (1, 1), (2, 2), (1, 1), 1, False)
     assert not call.is_cheap_to_recompute()
-    plan = conv.prepare(call, training=True, forced=False, must_save=True)
+    plan = conv.prepare(call, [True] * 5, forced=False, must_save=True)
     assert plan is None or plan.saves
 
 

@@ -12,7 +12,7 @@ from torch.nn.grad import conv2d_weight
 
 from bconv import _cpu, bconv2d
 from bconv.ops import cache, recompute, relu_conv2d
-from bconv.ops.cpu import conv, direct, native, schedule, shapes, spectral
+from bconv.ops.cpu import conv, cost, direct, native, schedule, shapes, spectral
 from tests.oracle import (
     TOLERANCE,
     assert_accurate_by_region,
@@ -128,6 +128,49 @@ def test_one_gradient_alone(cpu_kernels, monkeypatch, way, wanted):
         arguments[wanted].requires_grad_()
         function(*arguments, **SAME).square().sum().backward()
     assert_close(tensors[wanted].grad, doubles[wanted].grad)
+
+
+@pytest.mark.parametrize("outputs", [1, 2, 3, 4, 5, 8, 9, 16, 24, 25, 36, 40])
+def test_branches_share_a_half_empty_plane(instruction_set, monkeypatch, set_threads, outputs):
+    set_threads(3)
+    force_plan(monkeypatch, (8, 10), direct=True, block=2, teams=1)
+    weights, biases = torch.randn(2, outputs, 5, 3, 3), torch.randn(2, outputs)
+    tensors = [torch.randn(2, 5, 9, 11), *weights, *biases]
+    assert_accurate_by_region(bconv2d, two_convs, tensors, padding=1, gate="silu")
+
+
+@pytest.mark.parametrize("channels", [1, 3, 16, 21])
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last], ids=["nchw", "nhwc"])
+@pytest.mark.parametrize("axis", range(4))
+@pytest.mark.parametrize("step", [0, 2])
+def test_direct_kernels_read_views(instruction_set, monkeypatch, channels, layout, axis, step):
+    """Every other element along an axis, with NaNs between them, or one element throughout."""
+    force_plan(monkeypatch, (8, 24), direct=True, block=2, teams=1)
+    shape = [2, channels, 7, 19]
+    x = layout(torch.randn([n * (2 if i == axis else 1) for i, n in enumerate(shape)]))
+    x.movedim(axis, 0)[1::2] = torch.nan
+    x = x.as_strided(shape, [s * (step if i == axis else 1) for i, s in enumerate(x.stride())])
+    tensors = [x.requires_grad_(), *torch.randn(2, 6, channels, 3, 3).requires_grad_()]
+    doubles = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    results = []
+    for function, arguments in ((bconv2d, tensors), (two_convs, doubles)):
+        y = function(*arguments, padding=1)
+        results.append([y, *torch.autograd.grad(y.square().sum(), arguments)])
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("way", ["torch", "direct", "spectral"])
+def test_a_gradient_that_nobody_needs_is_not_priced(way):
+    x, u, v, *_ = inputs(8, 32, 20, 20)
+    call = conv.ConvCall(x, u, v, None, None, (1, 1), (2, 2), (1, 1), 1, False)
+    full, *parts = (
+        conv.tasks_of(call, needs)[1]
+        for needs in ([True, True, True], [False, True, True], [True, False, False])
+    )
+    chosen = {"direct": direct, "spectral": spectral}.get(way)
+    chosen = chosen and next(chosen.schedules(full))
+    assert all(cost.cost(part, chosen) < 0.9 * cost.cost(full, chosen) for part in parts)
 
 
 @given(st.data())

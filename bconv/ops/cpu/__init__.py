@@ -17,6 +17,6 @@ _PREPARE: dict[type, Any] = {
 def prepare(call: Any, needs: Sequence[bool], forced: bool, must_save: bool) -> Plan | None:
     """If `forced`, a plan for any call that the kernels can take."""
     if isinstance(call, conv.ConvCall):
-        return conv.prepare(call, any(needs), forced, must_save)
+        return conv.prepare(call, needs, forced, must_save)
     found = _PREPARE.get(type(call))
-    return found and found(call, any(needs), forced)
+    return found and found(call, needs, forced)

@@ -1,7 +1,7 @@
 """Plans for a convolution: the cheapest of the dense kernels, the grouped ones and PyTorch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from bconv import _cpu
 from bconv.ops.cpu import grouped, native
 from bconv.ops.cpu.schedule import choose_schedule, expected_gain
-from bconv.ops.cpu.shapes import LARGEST_TILE, ConvShape, Schedule, Task
+from bconv.ops.cpu.shapes import LARGEST_TILE, ConvShape, Schedule, Task, for_each_pass
 from bconv.ops.plain import is_one_product
 from bconv.ops.reference.call import Plan, is_channels_last
 from bconv.ops.reference.conv import ConvCall
@@ -17,56 +17,43 @@ from bconv.ops.reference.gate import GATES, NONE
 
 # From this size on, torch's results come as fresh pages, whose faults outweigh a 1×1 layer.
 _FRESH_PAGES_BYTES = 32 << 20
-# The gain that the cost model must expect, so that a near tie goes to PyTorch. The wider margin
-# is for the layers on which the model overrates the kernels.
-_MARGIN, _WIDE_MARGIN = 1.1, 1.35
+# With so few outputs a 1×1 layer waits for memory, so that even a slow BLAS wins.
+_FEW_OUTPUTS = 24
+# The gain that the cost model must expect, so that a near tie goes to PyTorch.
+_MARGIN = 1.1
 
-AnySchedule = TypeVar("AnySchedule")
 
-
-def prepare(call: ConvCall, training: bool, forced: bool, must_save: bool = False) -> Plan | None:
+def prepare(
+    call: ConvCall, needs: Sequence[bool], forced: bool, must_save: bool = False
+) -> Plan | None:
     """If `forced`, or if it `must_save` its branches, a layer of one group gets dense kernels."""
     if call.has_small_groups():
-        return grouped.prepare(call, training, forced)
-    if not call.suits_cpu_kernels() or (not forced and _suits_blas(call)):
+        return grouped.prepare(call, any(needs), forced)
+    # The cost model prices PyTorch's convolution, which such a layer would not use.
+    uses_blas = not forced and is_one_product(call) and not is_channels_last(call.x)
+    if not call.suits_cpu_kernels() or (uses_blas and _suits_blas(call)):
         return None
-    tasks = tasks_of(call, training)
-    dense = _for_each_pass(choose_schedule, tasks)
+    tasks = tasks_of(call, needs)
+    dense = for_each_pass(choose_schedule, tasks)
     if not forced:
-        gain = expected_gain(tasks, dense, call) if dense else 0
-        if dense and gain <= _dense_margin(call, dense[0]):
-            dense, gain = [], 0
+        gain, margin = expected_gain(tasks, dense, call), 0 if uses_blas else _MARGIN
         if call.groups == 1 and not must_save:
-            narrow = _for_each_pass(grouped.ungrouped_schedule, tasks)
-            # The grouped kernels must transpose a channels-last input, on which oneDNN does best.
-            margin = _WIDE_MARGIN if is_channels_last(call.x) else _MARGIN
-            if narrow and expected_gain(tasks, narrow, call) > max(gain, margin):
+            narrow = for_each_pass(grouped.ungrouped_schedule, tasks)
+            if expected_gain(tasks, narrow, call) > max(gain, margin):
                 return grouped.plan_of(call, narrow[0], narrow[-1])
+        if gain <= margin:
+            return None
     return Plan(forward_pass(call, dense[0]), backward_pass(call, dense[-1])) if dense else None
 
 
-def _for_each_pass(
-    choose: Callable[[Task], AnySchedule | None], tasks: Sequence[Task]
-) -> list[AnySchedule]:
-    """A schedule for each pass, or none at all."""
-    schedules = [schedule for task in tasks if (schedule := choose(task))]
-    return schedules if len(schedules) == len(tasks) else []
-
-
 def _suits_blas(call: ConvCall) -> bool:
-    """The cost model was fitted where BLAS is slow. A fast one wins, since it needs no staging."""
-    fast_blas = is_one_product(call) and not is_channels_last(call.x) and not native.outruns_blas()
-    return fast_blas and call.saved_bytes() < _FRESH_PAGES_BYTES
+    """For a 1×1 layer with its channels first. BLAS needs no staging, and mostly wins."""
+    if call.saved_bytes() >= _FRESH_PAGES_BYTES or call.is_cheap_to_recompute():
+        return False
+    return not native.outruns_blas() or len(call.weight_u) <= _FEW_OUTPUTS
 
 
-def _dense_margin(call: ConvCall, schedule: Schedule) -> float:
-    # With the channels last, oneDNN's strided and 1×1 kernels need no staging.
-    unstaged = call.is_pointwise() or (schedule.direct and max(call.stride) > 1)
-    mostly_idle = len(call.weight_u) <= 8 * call.groups
-    return _WIDE_MARGIN if mostly_idle or (unstaged and is_channels_last(call.x)) else _MARGIN
-
-
-def tasks_of(call: ConvCall, training: bool) -> tuple[Task, ...]:
+def tasks_of(call: ConvCall, needs: Sequence[bool]) -> tuple[Task, ...]:
     """One group's forward pass, and in training its backward pass. Empty if a filter is too big."""
     shape = ConvShape.of_group(call)
     rows, columns = shape.rows, shape.columns
@@ -75,8 +62,11 @@ def tasks_of(call: ConvCall, training: bool) -> tuple[Task, ...]:
     machine = _cpu.LANES[_instruction_set(call)], torch.get_num_threads()
     bfloat16 = call.x.dtype == torch.bfloat16 and _cpu.HAS_BFLOAT16_DOT and native.lanes() == 16
     planar, gated = not is_channels_last(call.x), call.gate != NONE
-    forward = Task(shape, False, *machine, not training, bfloat16, planar, gated)
-    return (forward, forward._replace(backward=True)) if training else (forward,)
+    forward = Task(shape, False, *machine, not any(needs), bfloat16, planar, gated)
+    backward = forward._replace(
+        backward=True, input_gradient=needs[0], weight_gradients=any(needs[1:3])
+    )
+    return (forward, backward) if any(needs) else (forward,)
 
 
 def forward_pass(call: ConvCall, schedule: Schedule) -> Callable[..., None]:

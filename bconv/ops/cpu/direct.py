@@ -11,6 +11,8 @@ BLOCK_BYTES = 768 << 10
 FEWEST_PIXELS, MOST_PIXELS = 384, 1024
 # As kTermsAtOnce in csrc/vector/indexed.h, and the most that kStripVectors can be.
 TERMS_AT_ONCE, STRIP_VECTORS = 128, 4
+# As kRows in csrc/vector/indexed.cpp.
+ROWS = 6
 
 
 def schedules(task: Task) -> Iterator[Schedule]:
@@ -36,7 +38,8 @@ def workspace_bytes(task: Task, schedule: Schedule) -> int:
     slots = schedule.block * schedule.rows.transform * schedule.columns.transform * inputs
     pixels = schedule.block * schedule.rows.step * schedule.columns.step
     vectors = task.threads * (pixels * (STRIP_VECTORS + 1) + 2 * TERMS_AT_ONCE * STRIP_VECTORS)
-    vectors += schedule.teams * slots
+    # Each channel may be a plane of its own, rounded up to an odd number of vectors.
+    vectors += schedule.teams * (slots + 2 * shape.inputs)
     if task.backward:
         vectors += schedule.teams * (
             slots + (1 + schedule.paired) * pixels * (outputs + STRIP_VECTORS)
@@ -51,39 +54,63 @@ def counts(task: Task, schedule: Schedule) -> dict[str, float]:
     tiles, members = shape.batch * math.prod(schedule.tiles), threads // schedule.teams
     split = shares(task, schedule)
     blocks, waiting = split.blocks(schedule.block), split.number * split.largest / tiles
-    pixels, weights = shape.pixels() * waiting, shape.inputs * shape.taps() * outputs
-    if task.backward:
-        columns = shape.taps() * inputs
-        scattered = pixels * shape.branches * shape.outputs * columns
-        # With few planes of inputs, the members divide into those with one and those without.
-        if 2 * inputs <= members:
-            products = max(scattered / inputs, pixels * weights / (members - inputs)) * members
-        else:
-            products = scattered * imbalance(inputs, members) + pixels * weights
-        sums = pixels * columns * ceil_div(shape.branches * shape.outputs, TERMS_AT_ONCE)
-        packed = blocks * shape.branches * shape.outputs * inputs
-    else:
-        products = pixels * weights * imbalance(ceil_div(outputs, task.lanes // 4), members)
-        sums, packed = pixels * outputs * ceil_div(weights, outputs * TERMS_AT_ONCE), 0
-    staged = tiles * schedule.rows.transform * schedule.columns.transform * inputs * waiting
-    moved = staged + pixels * outputs
+    pixels, slots = shape.pixels() * waiting, tiles * waiting
+    scatters = task.backward and task.input_gradient
+    reads_x = not task.backward or task.weight_gradients
+    # The product with x's patches gives the branches, or the weights' gradients.
+    channels, patches = shape.inputs, reads_x * pixels
+    if schedule.paired and task.backward:
+        patches *= ceil_div(schedule.columns.step, 2) / schedule.columns.step
+    elif schedule.paired:
+        channels = ceil_div(channels, 2)
+    terms, strip = channels * shape.taps(), task.lanes // 4
+    columns = outputs - (shape.branches == 2 and (shape.outputs - 1) % task.lanes < task.lanes // 2)
+    strips = ceil_div(columns, strip)
+    # The input's gradient is a sum over the branches' channels.
+    depth = shape.branches * shape.outputs
     if schedule.paired:
-        share = _paired_share(task, schedule)
-        products, sums = share * products, share * sums
+        depth = shape.outputs if shape.branches == 2 else max(min(depth, task.lanes), depth // 2)
+    taps = scatters * shape.taps() * inputs
+    if task.backward:
+        gathered = patches * ROWS * ceil_div(terms, ROWS) * columns
+        scattered = pixels * depth * taps
+        busy = scatters * min(inputs, members)
+        # With few planes of inputs, the members divide into those with one and those without.
+        if busy and 2 * busy <= members:
+            products = max(scattered / busy, gathered / (members - busy)) * members
+        else:
+            products = scattered * imbalance(inputs, members) + gathered
+    else:
+        products = patches * terms * columns * imbalance(strips, members)
+    weights = reads_x * blocks * terms * columns
+    rows, width = slots * schedule.rows.transform, schedule.columns.transform
+    staged = (
+        ceil_div(width, task.lanes) * channels
+        if task.planar
+        else width * ceil_div(channels, task.lanes)
+    )
+    drained = scatters * rows * width * inputs
+    moved = reads_x * rows * width * shape.inputs / task.lanes + drained + pixels * outputs
+    output_rows = slots * schedule.rows.step * outputs / shape.branches
     return {
         "products": products,
-        "narrow_products": products / outputs,
-        "sums": sums,
-        "terms": shape.inputs * shape.taps() * threads,
-        "weights": blocks * weights,
-        "uncached_weights": blocks * weights * miss_rate(4 * task.lanes * weights),
-        "packed_taps": packed,
-        "copies": (schedule.teams - 1) * weights,
-        "staged": staged,
-        "paired": schedule.paired * (staged + task.backward * pixels * outputs),
-        "paired_weights": schedule.paired * blocks * weights,
+        "broadcasts": patches * terms * strips,
+        "lone_products": patches * terms * (columns % strip == 1),
+        "scattered_sums": pixels * taps * ceil_div(depth, TERMS_AT_ONCE),
+        "weights": weights,
+        "packed_filters": scatters * blocks * shape.branches * shape.outputs * inputs,
+        "packed_taps": blocks * shape.branches * shape.outputs * taps,
+        "copies": reads_x * (schedule.teams - 1) * terms * outputs,
+        "rounded_weights": reads_x * task.bfloat16 * terms * outputs,
+        "staged": reads_x * rows * staged,
+        "drained": drained,
+        "overlaps": (schedule.tiles != (1, 1) and shape.taps() > 1) * drained,
+        "paired": schedule.paired * pixels * outputs,
+        "listed": pixels * members * task.products(),
         "pixels": pixels * outputs,
-        "runs": tiles * (schedule.rows.transform * inputs + schedule.rows.step * outputs),
+        "runs": output_rows + scatters * rows * inputs,
+        "squares": task.planar * output_rows * ceil_div(schedule.columns.step, task.lanes),
+        "drained_squares": task.planar * drained / width * ceil_div(width, task.lanes),
         "uncached_pixels": moved * miss_rate(4 * task.lanes * moved),
         "shared_pixels": (members > 1) * moved,
         "ragged_pixels": task.ragged_pixels(),
@@ -93,19 +120,6 @@ def counts(task: Task, schedule: Schedule) -> dict[str, float]:
         "rounds": (members > 1) * blocks * threads,
         "calls": threads,
     }
-
-
-def _paired_share(task: Task, schedule: Schedule) -> float:
-    """The share of the products that is left in bfloat16 pairs. An odd one out saves nothing."""
-    shape, lanes = task.shape, task.lanes
-
-    def share(terms: int, run: int) -> float:
-        return (terms // (2 * run) * run + min(run, terms % (2 * run))) / terms
-
-    if not task.backward:
-        return share(shape.inputs, lanes)
-    over_outputs = 0.5 if shape.branches == 2 else share(shape.outputs, lanes)
-    return (over_outputs + share(schedule.columns.step, 1)) / 2
 
 
 def _cut(shape: AxisShape, fewest: int) -> tuple[Axis, int]:

@@ -6,6 +6,7 @@ most of their lanes idle.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,14 @@ from torch import Tensor
 
 from bconv import _cpu
 from bconv.ops.cpu import native
-from bconv.ops.cpu.shapes import WORKSPACE_BYTES, AxisShape, ConvShape, Task, ceil_div
+from bconv.ops.cpu.shapes import (
+    WORKSPACE_BYTES,
+    AxisShape,
+    ConvShape,
+    Task,
+    ceil_div,
+    for_each_pass,
+)
 from bconv.ops.cpu.sharing import miss_rate
 from bconv.ops.reference.call import Plan, is_channels_last
 from bconv.ops.reference.conv import ConvCall
@@ -66,11 +74,8 @@ def prepare(call: ConvCall, training: bool, forced: bool) -> Plan | None:
     layer = Layer(ConvShape.of_group(call), call.groups, *layout, *machine)
     if not forced and _suits_torch(call, layer, training):
         return None
-    passes = [False, True][: 1 + training]
-    schedules = [schedule for backward in passes if (schedule := choose_schedule(layer, backward))]
-    if len(schedules) < len(passes):
-        return None
-    return plan_of(call, schedules[0], schedules[-1])
+    schedules = for_each_pass(partial(choose_schedule, layer), [False, True][: 1 + training])
+    return plan_of(call, schedules[0], schedules[-1]) if schedules else None
 
 
 def plan_of(call: ConvCall, forward_schedule: Schedule, backward_schedule: Schedule) -> Plan:
@@ -111,24 +116,36 @@ def counts(task: Task, schedule: Schedule) -> dict[str, float]:
     input_planes = shape.inputs * shape.phases()
     copies = 1 if by_columns else layer.lanes // schedule.span
     interleaved = not task.planar and shape.outputs > 1
+    recomputes = task.backward and (shape.branches == 2 or task.gated)
+    for_x = task.backward and task.input_gradient
+    for_weights = task.backward and task.weight_gradients
+    sweeps = task.products() + recomputes
     return {
-        "products": products,
-        "recomputed_products": (shape.branches == 2 or task.gated) * products,
-        "edge_products": edges * products,
+        "products": products * task.products(),
+        "weight_products": for_weights * products,
+        "recomputed_products": recomputes * products,
+        "edge_products": for_x * recomputes * edges * products,
         "lone_products": products * (planes % 2) / planes,
-        "products_by_taps": products / shape.rows.taps,
-        "strided_products": (shape.phases() > 1) * products,
+        "lone_input_products": for_x * products * (shape.inputs % 2) / shape.inputs,
+        "products_by_taps": sweeps * products / shape.rows.taps,
+        "strided_products": (shape.phases() > 1) * sweeps * products,
         "sums": vectors * planes,
-        "input_sums": vectors * input_planes,
+        "input_sums": vectors * input_planes * (1 + for_x),
+        "interleaved_inputs": (not task.planar) * vectors * input_planes * (1 + for_x),
+        "strided_rows": (shape.phases() > 1) * rows * (input_planes + shape.outputs + planes),
         "gates": task.gated * vectors * shape.outputs,
         "copied": vectors * (input_planes + shape.outputs) * copies,
         "transposed_outputs": interleaved * vectors * ceil_div(shape.outputs, layer.lanes),
-        "rows": rows * (input_planes + shape.outputs + planes),
+        "transposed_inputs": (not task.planar and shape.inputs > 1)
+        * vectors
+        * shape.phases()
+        * ceil_div(shape.inputs, layer.lanes)
+        * (1 + for_x),
         "tile_filters": tiles * filters,
-        "ragged_filters": tiles * filters * bool(schedule.columns % layer.lanes),
-        "evicted_filters": tiles * filters * miss_rate(4 * layer.lanes * filters, 1 << 20),
+        "ragged_filters": for_weights * tiles * filters * bool(schedule.columns % layer.lanes),
+        "evicted_filters": sweeps * tiles * filters * miss_rate(4 * layer.lanes * filters, 1 << 20),
         "filters": task.threads * filters,
-        "tiles": tiles,
+        "summed_filters": for_weights * task.threads * filters,
         "calls": task.threads,
     }
 

@@ -1,6 +1,7 @@
 """The bilinear dense layer, on the extension's matrix product or as a 1×1 convolution."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,13 +21,13 @@ _MOST_FUSED_INPUTS, _LEAST_FUSED_BYTES = 384, 8 << 20
 _RUN, _SHORTEST_RUN = 32, 8
 
 
-def prepare(call: LinearCall, training: bool, forced: bool) -> Plan | None:
+def prepare(call: LinearCall, needs: Sequence[bool], forced: bool) -> Plan | None:
     if not (call.is_matrix() and _serves(call.x, len(call.weight_u), forced)):
         return None
     run = math.gcd(math.prod(call.x.shape[:-1]), _RUN)
     shallow = call.x.shape[-1] <= _MOST_FUSED_INPUTS and run >= _SHORTEST_RUN
     if shallow and (forced or call.saved_bytes() >= _LEAST_FUSED_BYTES):
-        return _as_convolution(call, training, run)
+        return _as_convolution(call, needs, run)
     matmul, gate = native.bind(_cpu.matmul), call.gate
 
     def forward(tensors: Any, out: Tensor, saved: Tensor | None) -> None:
@@ -51,7 +52,7 @@ def prepare(call: LinearCall, training: bool, forced: bool) -> Plan | None:
     return Plan(forward, backward)
 
 
-def _as_convolution(call: LinearCall, training: bool, width: int) -> Plan | None:
+def _as_convolution(call: LinearCall, needs: Sequence[bool], width: int) -> Plan | None:
     def images(rows: Any) -> Any:
         return rows if rows is None else as_rows(rows).unflatten(0, (-1, 1, width)).movedim(3, 1)
 
@@ -60,7 +61,7 @@ def _as_convolution(call: LinearCall, training: bool, width: int) -> Plan | None
         return [images(each[0]), *weights, *each[3:]]
 
     pointwise = ConvCall._make([*arguments(call[:5]), (1, 1), (0, 0), (1, 1), 1, False, call.gate])
-    plan: Any = conv.prepare(pointwise, training, forced=True)
+    plan: Any = conv.prepare(pointwise, needs, forced=True)
 
     def forward(tensors: Any, out: Tensor, saved: Tensor | None) -> None:
         plan.forward(arguments(tensors), images(out), images(saved))
@@ -71,7 +72,7 @@ def _as_convolution(call: LinearCall, training: bool, width: int) -> Plan | None
     return plan and Plan(forward, backward)
 
 
-def prepare_matmul(call: MatmulCall, training: bool, forced: bool) -> Plan | None:
+def prepare_matmul(call: MatmulCall, needs: Sequence[bool], forced: bool) -> Plan | None:
     if not _serves(call.x, call.other.shape[1], forced):
         return None
     matmul = native.bind(_cpu.matmul)

@@ -1,5 +1,6 @@
 """The plan for max-pooling."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from bconv.ops.reference.pool import PoolCall
 LARGEST_PLANE = 1 << 26
 
 
-def prepare(call: PoolCall, training: bool, forced: bool) -> Plan | None:
+def prepare(call: PoolCall, needs: Sequence[bool], forced: bool) -> Plan | None:
     covered = (
         call.x.dtype in CPU_KERNEL_DTYPES and call.x.shape[2] * call.x.shape[3] <= LARGEST_PLANE
     )
-    wins = call.saved_bytes() * call.size**2 >= 100_000 and not call.suits_torch(training)
+    wins = call.saved_bytes() * call.size**2 >= 100_000 and not call.suits_torch(any(needs))
     if not (covered and (wins or forced)):
         return None
     pool, unpool = (native.bind(k, call.window()) for k in (_cpu.pool_forward, _cpu.pool_backward))

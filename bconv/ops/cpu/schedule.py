@@ -26,6 +26,8 @@ def candidate_schedules(task: Task) -> Iterator[Schedule]:
 
 def expected_gain(tasks: Sequence[Task], schedules: Sequence[Algorithm], call: ConvCall) -> float:
     """PyTorch's cost over ours. It takes all groups in one call, as it would a larger batch."""
+    if not schedules:
+        return 0
     whole = [t._replace(shape=t.shape._replace(batch=t.shape.batch * call.groups)) for t in tasks]
     theirs = sum(torch_cost(task, call.x) for task in whole)
     return theirs / (call.groups * sum(map(cost, tasks, schedules)))

@@ -1,7 +1,8 @@
 """A convolution's sizes, and the ways to cut it into tiles."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from bconv import _cpu
 from bconv.ops.reference.conv import ConvCall
@@ -9,9 +10,17 @@ from bconv.ops.reference.conv import ConvCall
 LARGEST_TILE = max(_cpu.TRANSFORM_SIZES)
 WORKSPACE_BYTES = 224 << 20
 
+Pass, Choice = TypeVar("Pass"), TypeVar("Choice")
+
 
 def ceil_div(total: int, size: int) -> int:
     return -(-total // size)
+
+
+def for_each_pass(choose: Callable[[Pass], Choice | None], passes: Sequence[Pass]) -> list[Choice]:
+    """A schedule for each pass, or none at all."""
+    schedules = [schedule for each in passes if (schedule := choose(each))]
+    return schedules if len(schedules) == len(passes) else []
 
 
 class AxisShape(NamedTuple):
@@ -102,6 +111,13 @@ class Task(NamedTuple):
     bfloat16: bool = False  # and the processor can multiply it
     planar: bool = False  # the channels are not last
     gated: bool = False
+    # What a backward pass computes. A first layer needs only the second, a frozen one the first.
+    input_gradient: bool = True
+    weight_gradients: bool = True
+
+    def products(self) -> int:
+        """How many sums of the forward pass's size it takes."""
+        return self.input_gradient + self.weight_gradients if self.backward else 1
 
     def planes(self) -> tuple[int, int]:
         """Vectors of channels in the input, and in all branches of the output."""

@@ -60,10 +60,11 @@ def counts(task: Task, schedule: Schedule) -> dict[str, float]:
     split = shares(task, schedule)
     tiles, blocks = split.number * split.largest, split.blocks(schedule.block)
     inputs, outputs = _planes(task)
-    planes = inputs + outputs + task.backward * inputs
+    planes = task.products() * inputs + outputs
     filters: float = shape.inputs * shape.phases() * outputs
     if task.backward:
-        filters = shape.branches * shape.outputs * inputs
+        # The weights are for a pass with both gradients.
+        filters = shape.branches * shape.outputs * inputs * task.products() / 2
     butterflies = height * width * math.log2(height * width)
     per_tile, filter_bytes = _footprint(task, schedule)
     slot_bytes = per_tile * schedule.block
@@ -100,7 +101,7 @@ def counts(task: Task, schedule: Schedule) -> dict[str, float]:
         "filter_rows": fresh_filters * shape.rows.taps / shape.rows.stride,
         "filter_taps": filters * shape.taps() / shape.phases(),
         "strided_taps": (shape.phases() > 1) * fresh_filters * shape.taps() / shape.phases(),
-        "copies": (schedule.teams - 1) * bins * filters,
+        "copies": task.weight_gradients * (schedule.teams - 1) * bins * filters,
         "ragged_pixels": task.ragged_pixels(),
         "rounds": shared * blocks * threads,
         "calls": threads,

@@ -1,5 +1,6 @@
 """The plan for the fused stem, which takes RGB frames."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from bconv.ops.reference.stem import StemCall
 _FRAMES_PER_PART = 8
 
 
-def prepare(call: StemCall, training: bool, forced: bool) -> Plan | None:
+def prepare(call: StemCall, needs: Sequence[bool], forced: bool) -> Plan | None:
     (count, height, width, colours), taps = call.x.shape, call.weight.shape[2:]
     fits = colours == 3 and height * width <= LARGEST_PLANE and max(taps) <= LARGEST_TILE
     wins = call.x.numel() * len(call.weight) >= 100_000
