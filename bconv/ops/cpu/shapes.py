@@ -10,7 +10,8 @@ from bconv.ops.reference.conv import ConvCall
 LARGEST_TILE = max(_cpu.TRANSFORM_SIZES)
 WORKSPACE_BYTES = 224 << 20
 
-Pass, Choice = TypeVar("Pass"), TypeVar("Choice")
+Pass = TypeVar("Pass")
+Choice = TypeVar("Choice")
 
 
 def ceil_div(total: int, size: int) -> int:
