@@ -125,6 +125,18 @@ def test_vmap_over_the_input_alone_with_backward():
     assert_close(gradient(of_weights(bconv2d), weights), expected)
 
 
+@pytest.mark.parametrize("transform", ["vmap", "vmap-of-grad", "hessian", "compile-of-grad"])
+def test_transforms_of_a_strided_pointwise_layer_with_the_channels_last(transform):
+    """Plain PyTorch runs such a layer channels-first, and the layout is then restored."""
+    x, weights = channels_last(torch.randn(2, 3, 5, 5)), torch.randn(2, 4, 3, 1, 1)
+
+    def of_weights(f):
+        return lambda w: f(x.to(w), *w, stride=2)
+
+    expected = TRANSFORMS[transform](of_weights(two_convs), weights.double())
+    assert_close(TRANSFORMS[transform](of_weights(bconv2d), weights), expected)
+
+
 def operator_calls(dtype):
     def leaf(*shape):
         return torch.randn(shape, dtype=dtype, requires_grad=True)

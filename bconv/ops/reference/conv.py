@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
+from bconv.internals import is_transformed
 from bconv.ops.checks import check_branches, check_dimensions, pair
 from bconv.ops.reference.call import (
     CPU_KERNEL_DTYPES,
@@ -128,6 +129,8 @@ class ConvCall(NamedTuple):
     def branches(self) -> list[Tensor]:
         if self._is_unsafe():
             branches = self._channels_first().branches()
+            if is_transformed(self[:5]):  # vmap refuses the memory format, but allows a view
+                return [branch.movedim(1, 3).contiguous().movedim(3, 1) for branch in branches]
             return [branch.contiguous(memory_format=torch.channels_last) for branch in branches]
         return convolutions(self[5:9], *self[:5])
 
