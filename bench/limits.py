@@ -55,7 +55,7 @@ def conv_operations(task: Task) -> float:
 
 def both_passes(name, kernels, call, operations) -> Iterator[Kernel]:
     out, saved = call.empty_output(), call.empty_saved()
-    passes, (arguments, _) = kernels.prepare(call, training=True, forced=True), split(call)
+    passes, (arguments, _) = kernels.prepare(call, [True] * 5, forced=True), split(call)
     passes.forward(arguments, out, saved)
     grad = torch.randn_like(out)
     outs = [None if t is None or t.dtype == torch.uint8 else torch.empty_like(t) for t in arguments]

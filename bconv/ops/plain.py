@@ -16,22 +16,21 @@ from bconv.ops.reference.pool import PoolCall
 # Below this, changing a layout or stacking the weights costs more in calls than it saves.
 _SMALLEST_RELAID = 1 << 15
 
+# A call as a function of its tensors. It is cached, so it must hold none of them.
+Function = Callable[..., Tensor]
 
-def plain_function(call: Call, tuned: bool = True) -> Callable[..., Tensor]:
-    """The call as a function of its tensors. The shortcuts spare tiny layers building a `Call`."""
-    formulation: Any = type(call).reference
+
+def plain_function(call: Call, tuned: bool = True) -> Function:
+    """Every choice is made here, once, which spares small layers most of a call's cost."""
     if isinstance(call, LinearCall):
         gate = gate_name(call.gate)
         return lambda *tensors: gated(gate, linears(*tensors))
     if isinstance(call, PoolCall):
         return call.window().pool
     if isinstance(call, ConvCall) and not call.needs_channels_first():
-        formulation = _tuned_formulation(call) if tuned and call.x.is_cpu else None
-        if formulation is None:
-            gate, geometry, residual = gate_name(call.gate), call[5:9], call.residual
-            return lambda *t: gated(gate, convolutions(geometry, *t), t[0] if residual else None)
+        return _tuned(call) if tuned and call.x.is_cpu else _separate(call)
     rebuild = rebuilder(call)
-    return lambda *tensors: formulation(rebuild(tensors))
+    return lambda *tensors: rebuild(tensors).reference()
 
 
 def plain_plan(call: Call) -> Plan:
@@ -56,29 +55,34 @@ def copy_each(outs: Tensors, values: Sequence[Any]) -> None:
             out.copy_(value)
 
 
-def _tuned_formulation(call: ConvCall) -> Any:
-    """A function of the call, or None if two convolutions do as well."""
+def _separate(call: ConvCall) -> Function:
+    gate, geometry, residual = gate_name(call.gate), call[5:9], call.residual
+    return lambda *t: gated(gate, convolutions(geometry, *t), t[0] if residual else None)
+
+
+def _tuned(call: ConvCall) -> Function:
     x, weight = call.x, call.weight_u
     count, outputs, height, width = call.output_shape()
     if max(x.numel(), weight.numel(), count * outputs * height * width) < _SMALLEST_RELAID:
-        return None
+        return _separate(call)
     if is_channels_last(x) and _is_bound_by_its_output(call):
-        return None  # the gate would read a stack's halves with gaps
+        return _separate(call)  # the gate would read a stack's halves with gaps
     if is_channels_last(weight):
-        return _stacked
+        return _stacked(call, channels_last=True)
     if x.dtype == torch.float64 and call.groups == 1 and 0 < count * height * width <= outputs:
-        return _unfolded
+        rebuild = rebuilder(call)
+        return lambda *tensors: _unfolded(rebuild(tensors))
     if is_channels_last(x):
         # torch would bring the weights into x's layout, though they are the larger.
         if weight.numel() > 4 * x.numel():
-            return _in_layout(torch.contiguous_format, torch.channels_last)
+            return _in_other_layout(call, channels_last=False)
     elif call.groups > 1 and x.dtype != torch.float64:
         # oneDNN's grouped convolutions are several times faster with the channels last.
-        return _in_layout(torch.channels_last, torch.contiguous_format)
+        return _in_other_layout(call, channels_last=True)
     elif x.shape[1] == 1 and outputs < 8:
-        # One channel has no layout of its own, and so few outputs are twice as fast channels-last.
-        return lambda call: _stacked(call, torch.channels_last).contiguous()
-    return _stacked
+        # So few outputs are twice as fast channels-last.
+        return _in_other_layout(call, channels_last=True)
+    return _stacked(call, is_channels_last(x))
 
 
 def _is_bound_by_its_output(call: ConvCall) -> bool:
@@ -89,12 +93,10 @@ def _is_bound_by_its_output(call: ConvCall) -> bool:
     return call.is_pointwise() and outputs >= inputs and call.saved_bytes() > 4 << 20
 
 
-def _in_layout(inner: torch.memory_format, outer: torch.memory_format) -> Any:
-    def run(call: ConvCall) -> Tensor:
-        y = _stacked(call._replace(x=call.x.contiguous(memory_format=inner)))
-        return y.contiguous(memory_format=outer)
-
-    return run
+def _in_other_layout(call: ConvCall, channels_last: bool) -> Function:
+    run, layouts = _stacked(call, channels_last), [torch.contiguous_format, torch.channels_last]
+    inner, outer = layouts[channels_last], layouts[not channels_last]
+    return lambda x, *t: run(x.contiguous(memory_format=inner), *t).contiguous(memory_format=outer)
 
 
 def is_one_product(call: ConvCall) -> bool:
@@ -117,27 +119,28 @@ def _unfolded(call: ConvCall) -> Tensor:
     return y if is_channels_last(call.x) else y.contiguous()
 
 
-def _stacked(call: ConvCall, layout: torch.memory_format | None = None) -> Tensor:
+def _stacked(call: ConvCall, channels_last: bool) -> Function:
     """One convolution for both branches reads x once, and fills wide vectors with few channels."""
     count, _, height, width = call.output_shape()
+    stackable = call.weight_v is not None and (call.bias_u is None) == (call.bias_v is None)
     # On few pixels, copying the weights costs more than stacking them saves.
-    if call.weight_v is None or call.groups > 1 or count * height * width < 128:
-        return call.reference()
-    if call.bias_u is None or call.bias_v is None:
-        if call.bias_u is not call.bias_v:
-            return call.reference()
-        bias = None
-    else:
-        bias = torch.cat([call.bias_u, call.bias_v])
-    weight = torch.cat([call.weight_u, call.weight_v])
-    if layout is not None:
-        weight = weight.clone(memory_format=layout)
-    planar = layout is None and not (is_channels_last(call.x) or is_channels_last(call.weight_u))
-    if planar and is_one_product(call):
-        # oneDNN would reorder x and the result.
-        factors = weight.flatten(1).expand(count, -1, -1), call.x.flatten(2)
-        branches = torch.bmm(*factors) if bias is None else torch.baddbmm(bias[:, None], *factors)
-        branches = branches.unflatten(2, (height, width))
-    else:
-        branches = F.conv2d(call.x, weight, bias, call.stride, call.padding, call.dilation)
-    return call.epilogue(branches.chunk(2, 1))
+    if not stackable or call.groups > 1 or count * height * width < 128:
+        return _separate(call)
+    gate, geometry, residual = gate_name(call.gate), call[5:8], call.residual
+    # oneDNN would reorder x and the result.
+    by_blas = not (channels_last or is_channels_last(call.x)) and is_one_product(call)
+
+    def run(x: Tensor, u: Tensor, v: Tensor, bias_u: Any, bias_v: Any) -> Tensor:
+        weight = torch.cat([u, v])
+        bias = None if bias_u is None else torch.cat([bias_u, bias_v])
+        if by_blas:
+            pair = weight.flatten(1).expand(count, -1, -1), x.flatten(2)
+            branches = torch.bmm(*pair) if bias is None else torch.baddbmm(bias[:, None], *pair)
+            branches = branches.unflatten(2, (height, width))
+        else:
+            # Here once, or torch would in each pass. `to` also marks a weight of one channel.
+            weight = weight.to(memory_format=torch.channels_last) if channels_last else weight
+            branches = torch.conv2d(x, weight, bias, *geometry)
+        return gated(gate, branches.chunk(2, 1), x if residual else None)
+
+    return run

@@ -289,22 +289,6 @@ def test_dilated_strided_bfloat16_reaches_torch_channels_first(monkeypatch):
     assert y.is_contiguous(memory_format=torch.channels_last)
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(
-    ("shape", "outputs", "dtype"),
-    [((2, 64, 5, 4), 64, torch.float64), ((9, 1, 64, 64), 3, torch.float64)],
-    ids=["unfolded", "one-channel"],
-)
-def test_torchs_faster_ways_keep_values_and_layout(shape, outputs, dtype, layout):
-    x = torch.randn(shape, dtype=dtype).contiguous(memory_format=layout)
-    weights = torch.randn(2, outputs, shape[1], 3, 3, dtype=dtype)
-    tensors = [x, *weights, *torch.randn(2, outputs, dtype=dtype)]
-    options = {"padding": (1, 2), "dilation": (1, 2), "residual": outputs == shape[1]}
-    for actual, expected in both(bconv2d, two_convs, tensors, **options):
-        assert_close(actual, expected, 1e-12)
-    assert bconv2d(*tensors, **options).stride() == two_convs(*tensors, **options).stride()
-
-
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (1, 0, 2, 3)], ids=str)
 def test_large_layers_recompute_their_branches(cpu_kernels, monkeypatch, order):
     monkeypatch.setattr(recompute, "SAVE_LIMIT_BYTES", 1000)

@@ -19,8 +19,9 @@ from bconv.ops.reference.gate import GATES, NONE
 _FRESH_PAGES_BYTES = 32 << 20
 # With so few outputs a 1×1 layer waits for memory, so that even a slow BLAS wins.
 _FEW_OUTPUTS = 24
-# The gain that the cost model must expect, so that a near tie goes to PyTorch.
-_MARGIN = 1.1
+# The gain that the cost model must expect, so that a near tie goes to PyTorch. With the channels
+# last, whole layers gained a fifth less than their passes did when timed alone.
+_MARGIN, _CHANNELS_LAST_MARGIN = 1.15, 1.35
 
 
 def prepare(
@@ -30,13 +31,15 @@ def prepare(
     if call.has_small_groups():
         return grouped.prepare(call, any(needs), forced)
     # The cost model prices PyTorch's convolution, which such a layer would not use.
-    uses_blas = not forced and is_one_product(call) and not is_channels_last(call.x)
+    planar = not (is_channels_last(call.x) or is_channels_last(call.weight_u))
+    uses_blas = not forced and planar and is_one_product(call)
     if not call.suits_cpu_kernels() or (uses_blas and _suits_blas(call)):
         return None
     tasks = tasks_of(call, needs)
     dense = for_each_pass(choose_schedule, tasks)
     if not forced:
-        gain, margin = expected_gain(tasks, dense, call), 0 if uses_blas else _MARGIN
+        gain = expected_gain(tasks, dense, call)
+        margin = _CHANNELS_LAST_MARGIN if is_channels_last(call.x) else 0 if uses_blas else _MARGIN
         if call.groups == 1 and not must_save:
             narrow = for_each_pass(grouped.ungrouped_schedule, tasks)
             if expected_gain(tasks, narrow, call) > max(gain, margin):
