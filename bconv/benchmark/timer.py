@@ -20,6 +20,9 @@ def interleaved_seconds(
     runs: Mapping[str, Callable[[], object]], seconds: float, turn_seconds: float = TURN_SECONDS
 ) -> dict[str, list[float]]:
     """Each run's time in each round. Rounds go on for about `seconds`."""
+    # A first call makes plans. Judged by it, a run would get short turns, with cold caches.
+    for run in runs.values():
+        run()
     repeats = {name: int(turn_seconds / _time(run, 1)) for name, run in runs.items()}
     times: dict[str, list[float]] = {name: [] for name in runs}
     deadline, rounds = time.perf_counter() + seconds, 0

@@ -63,7 +63,8 @@ def _separate(call: ConvCall) -> Function:
 def _tuned(call: ConvCall) -> Function:
     x, weight = call.x, call.weight_u
     count, outputs, height, width = call.output_shape()
-    if max(x.numel(), weight.numel(), count * outputs * height * width) < _SMALLEST_RELAID:
+    y_size = count * outputs * height * width
+    if max(x.numel(), weight.numel(), y_size) < _SMALLEST_RELAID:
         return _separate(call)
     if is_channels_last(x) and _is_bound_by_its_output(call):
         return _separate(call)  # the gate would read a stack's halves with gaps
@@ -74,14 +75,14 @@ def _tuned(call: ConvCall) -> Function:
         return lambda *tensors: _unfolded(rebuild(tensors))
     if is_channels_last(x):
         # torch would bring the weights into x's layout, though they are the larger.
-        if weight.numel() > 4 * x.numel():
-            return _in_other_layout(call, channels_last=False)
+        if weight.numel() > 2 * (x.numel() + y_size):
+            return _in_other_layout(_separate(call), channels_last=False)
     elif call.groups > 1 and x.dtype != torch.float64:
         # oneDNN's grouped convolutions are several times faster with the channels last.
-        return _in_other_layout(call, channels_last=True)
+        return _in_other_layout(_separate(call), channels_last=True)
     elif x.shape[1] == 1 and outputs < 8:
         # So few outputs are twice as fast channels-last.
-        return _in_other_layout(call, channels_last=True)
+        return _in_other_layout(_stacked(call, True), channels_last=True)
     return _stacked(call, is_channels_last(x))
 
 
@@ -93,8 +94,8 @@ def _is_bound_by_its_output(call: ConvCall) -> bool:
     return call.is_pointwise() and outputs >= inputs and call.saved_bytes() > 4 << 20
 
 
-def _in_other_layout(call: ConvCall, channels_last: bool) -> Function:
-    run, layouts = _stacked(call, channels_last), [torch.contiguous_format, torch.channels_last]
+def _in_other_layout(run: Function, channels_last: bool) -> Function:
+    layouts = [torch.contiguous_format, torch.channels_last]
     inner, outer = layouts[channels_last], layouts[not channels_last]
     return lambda x, *t: run(x.contiguous(memory_format=inner), *t).contiguous(memory_format=outer)
 

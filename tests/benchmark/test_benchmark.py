@@ -111,7 +111,7 @@ def test_ppo_jobs_run(plays):
 def test_runs_take_turns():
     order = []
     times = interleaved_seconds({name: lambda name=name: order.append(name) for name in "ab"}, 0, 0)
-    assert "".join(order) == "abababab"
+    assert "".join(order) == "ab" * 5  # a warm-up, a trial and three rounds
     assert [len(times[name]) for name in "ab"] == [3, 3]
 
 

@@ -15,7 +15,7 @@ WAYS = {
     "one-channel": ((9, 1, 64, 64), (3, 1, 3, 3), {"padding": 1}),
     "stacked": ((3, 24, 25, 19), (10, 24, 3, 2), {"stride": (2, 1), "gate": "silu"}),
     "pointwise": ((4, 24, 20, 18), (24, 24, 1, 1), {"residual": True}),
-    "large-weights": ((1, 32, 12, 12), (160, 32, 3, 3), {"padding": 1}),
+    "large-weights": ((1, 64, 12, 12), (160, 64, 3, 3), {"padding": 1}),
     "grouped": ((4, 32, 16, 17), (32, 8, 3, 3), {"padding": 1, "groups": 4}),
 }
 

@@ -21,7 +21,7 @@ _FRESH_PAGES_BYTES = 32 << 20
 _FEW_OUTPUTS = 24
 # The gain that the cost model must expect, so that a near tie goes to PyTorch. With the channels
 # last, whole layers gained a fifth less than their passes did when timed alone.
-_MARGIN, _CHANNELS_LAST_MARGIN = 1.15, 1.35
+_MARGIN, _CHANNELS_LAST_MARGIN = 1.1, 1.35
 
 
 def prepare(
