@@ -377,3 +377,15 @@ def test_plans_fit_the_memory_budget(batch, inputs, outputs, side, data):
     task = shapes.Task(shape, data.draw(st.booleans()), 16, threads)
     chosen = schedule.choose_schedule(task)
     assert (direct if chosen.direct else spectral).workspace_bytes(task, chosen) <= 224 << 20
+
+
+@pytest.mark.parametrize(("batch", "on_kernels"), [(4, False), (8, True)])
+def test_a_near_tie_goes_to_the_kernels_if_torch_would_fault_pages_in(
+    monkeypatch, batch, on_kernels
+):
+    monkeypatch.setattr(conv, "expected_gain", lambda *_: 1)
+    x = torch.empty(batch, 32, 128, 128, memory_format=torch.channels_last)
+    call = conv.ConvCall(
+        x, torch.empty(64, 32, 1, 1), *[None] * 3, (1, 1), (0, 0), (1, 1), 1, False
+    )
+    assert (conv.prepare(call, [True] * 5, forced=False) is not None) == on_kernels

@@ -1,5 +1,6 @@
 """Plans for a convolution: the cheapest of the dense kernels, the grouped ones and PyTorch."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,9 +20,9 @@ from bconv.ops.reference.gate import GATES, NONE
 _FRESH_PAGES_BYTES = 32 << 20
 # With so few outputs a 1×1 layer waits for memory, so that even a slow BLAS wins.
 _FEW_OUTPUTS = 24
-# The gain that the cost model must expect, so that a near tie goes to PyTorch. With the channels
-# last, whole layers gained a fifth less than their passes did when timed alone.
-_MARGIN, _CHANNELS_LAST_MARGIN = 1.1, 1.35
+# The gain that the cost model must expect. It leaves out page faults, and with the channels last
+# whole layers gained a fifth less than their passes did when timed alone.
+_MARGIN, _CHANNELS_LAST_MARGIN, _FRESH_PAGES_MARGIN = 1.1, 1.35, 0.8
 
 
 def prepare(
@@ -38,8 +39,7 @@ def prepare(
     tasks = tasks_of(call, needs)
     dense = for_each_pass(choose_schedule, tasks)
     if not forced:
-        gain = expected_gain(tasks, dense, call)
-        margin = _CHANNELS_LAST_MARGIN if is_channels_last(call.x) else 0 if uses_blas else _MARGIN
+        gain, margin = expected_gain(tasks, dense, call), 0 if uses_blas else _margin(call, needs)
         if call.groups == 1 and not must_save:
             narrow = for_each_pass(grouped.ungrouped_schedule, tasks)
             if expected_gain(tasks, narrow, call) > max(gain, margin):
@@ -47,6 +47,13 @@ def prepare(
         if gain <= margin:
             return None
     return Plan(forward_pass(call, dense[0]), backward_pass(call, dense[-1])) if dense else None
+
+
+def _margin(call: ConvCall, needs: Sequence[bool]) -> float:
+    largest = max(math.prod(call.output_shape()) * len(call.weights()), needs[0] * call.x.numel())
+    if largest * call.x.element_size() >= _FRESH_PAGES_BYTES:
+        return _FRESH_PAGES_MARGIN
+    return _CHANNELS_LAST_MARGIN if is_channels_last(call.x) else _MARGIN
 
 
 def _suits_blas(call: ConvCall) -> bool:
