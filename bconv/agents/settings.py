@@ -8,22 +8,26 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 _PLAIN = bool | int | float | str | None
 _OTHERS = (list, tuple, Mapping, Namespace, SimpleNamespace, np.ndarray, np.generic, Enum, partial)
+_ARRAYS = (np.ndarray, np.generic, Tensor)
 # A longer text is replaced by its checksum, and a deeper value by its type.
 _LONGEST, _DEEPEST = 200, 4
 
 
 def is_setting(value: object) -> bool:
-    """Whether it is a number, string, function or array, or a container or dataclass of those."""
-    return isinstance(value, (_PLAIN, *_OTHERS)) or is_dataclass(value) or inspect.isroutine(value)
+    """Whether it is a number, string, function or array, or an object that holds those."""
+    if isinstance(value, (_PLAIN, *_OTHERS)) or is_dataclass(value) or inspect.isroutine(value):
+        return True
+    return bool(_arrays_in(value))
 
 
 def as_setting(value: object) -> Any:
@@ -54,9 +58,19 @@ def _described(value: Any, depth: int) -> Any:
         value = vars(value)
     elif is_dataclass(value):
         value = {field.name: getattr(value, field.name, None) for field in fields(value)}
+    elif not isinstance(value, Mapping | list | tuple):
+        value = _arrays_in(value)
     if isinstance(value, Mapping):
         return {str(_described(key, 0)): _described(value[key], depth - 1) for key in value}
     return [_described(each, depth - 1) for each in value]
+
+
+def _arrays_in(value: object) -> dict[str, Any]:
+    """Those of a plain object, such as running statistics. A kept distribution is a mere result."""
+    if isinstance(value, Tensor | nn.Module | Distribution | ModuleType | type):
+        return {}
+    attributes = getattr(value, "__dict__", {}).items()
+    return {key: each for key, each in attributes if isinstance(each, _ARRAYS)}
 
 
 def _checksum(value: object, content: bytes) -> str:

@@ -2,7 +2,10 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +23,7 @@ _LIBRARIES = ("torch.", "bconv.")
 _HOOKED = "is hooked"
 # None of these attributes changes what a layer computes from its weights.
 _BOOKKEEPING = {*vars(nn.Module()), "inplace"}
+_LAZY, _LAZY_SIZES = "torch.Lazy", ("in_features", "in_channels", "num_features")
 
 
 def structure_of(agent: nn.Module) -> Structure:
@@ -65,10 +69,11 @@ def differences(saved: Structure, given: Structure, noun: str) -> Iterator[tuple
 def check_structure(saved: Structure, into: nn.Module) -> None:
     """Refuses a module that is another network, and warns if only a user's attribute differs."""
     given = structure_of(into)
-    for name, layer in into.named_modules():
-        if isinstance(layer, LazyModuleMixin) and name in saved:  # loading gives it its sizes
-            given[name] = saved[name]
-    found = list(differences(saved, given, "into"))
+    for name, layer in into.named_modules(remove_duplicate=False):
+        is_lazy = isinstance(layer, LazyModuleMixin)
+        if is_lazy and name in saved and not given[name]["class"].startswith(_LAZY):
+            given[name] = saved[name]  # any setting of a user's class may await the first call
+    found = list(differences(_as_called(saved), _as_called(given), "into"))
     if sure := next((text for text, is_sure in found if is_sure), None):
         raise ValueError(sure)
     if found:
@@ -97,12 +102,11 @@ def loose_tensors(agent: nn.Module) -> dict[str, Tensor]:
 
 
 def check_registered(agent: nn.Module) -> None:
-    """Refuses weights in a plain list or dict, which no `state_dict` holds."""
+    """Refuses weights in a plain list, dict or the like, which no `state_dict` holds."""
     known = set(map(id, agent.parameters()))
     for name, layer in agent.named_modules():
         for key, value in vars(layer).items():
-            items = value.values() if isinstance(value, Mapping) else value
-            for item in items if isinstance(value, Mapping | list | tuple) else ():
+            for item in _contents(value, set()):
                 weights = item.parameters() if isinstance(item, nn.Module) else [item]
                 if any(isinstance(w, nn.Parameter) and id(w) not in known for w in weights):
                     raise ValueError(
@@ -110,6 +114,39 @@ def check_registered(agent: nn.Module) -> None:
                         f"{type(value).__name__}; use nn.ModuleList, nn.ModuleDict or "
                         "nn.ParameterList"
                     )
+
+
+def _contents(value: Any, seen: set[int]) -> Iterator[Any]:
+    """All that a plain container holds, however deeply."""
+    if isinstance(value, Mapping):
+        items: Iterable[Any] = value.values()
+    elif isinstance(value, list | tuple | set | deque):
+        items = value
+    elif isinstance(value, SimpleNamespace) or is_dataclass(value):
+        items = getattr(value, "__dict__", {}).values()
+    else:
+        return
+    seen.add(id(value))
+    for item in items:
+        yield item
+        if not (isinstance(item, nn.Module) or id(item) in seen):
+            yield from _contents(item, seen)
+
+
+def _as_called(structure: Structure) -> Structure:
+    """Describes torch's lazy layers as those that they become.
+
+    Their input size stays 0 if they were loaded before their first call. The weights tell it.
+    """
+    result = {}
+    for name, layer in structure.items():
+        kind = layer["class"]
+        unknown = _LAZY_SIZES if kind.startswith("torch.") else ()
+        result[name] = {k: v for k, v in layer.items() if not (k in unknown and v == 0)}
+        if kind.startswith(_LAZY):
+            result[name]["class"] = kind.replace(_LAZY, "torch.")
+            result[name].pop(_HOOKED, None)
+    return result
 
 
 def _attributes(layer: nn.Module, private: bool = False) -> Iterator[tuple[str, Any]]:

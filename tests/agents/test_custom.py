@@ -6,6 +6,7 @@ import sys
 import warnings
 from argparse import Namespace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -158,9 +159,9 @@ class Counting(nn.Linear):
         return {"calls": 3}
 
 
-def unregistered():
+def unregistered(hold=lambda layer: [layer]):
     agent = nn.Linear(1, 1)
-    agent.layers = [nn.Linear(1, 1)]
+    agent.layers = hold(nn.Linear(1, 1))
     return agent
 
 
@@ -170,6 +171,9 @@ def unregistered():
         (Mine, "head.weight has no values yet"),
         (lambda: Counting(1, 1), "is a dict"),
         (unregistered, "layers keeps weights in a plain list"),
+        (partial(unregistered, lambda layer: [(layer, nn.ReLU())]), "in a plain list"),
+        (partial(unregistered, lambda layer: {"heads": [layer]}), "in a plain dict"),
+        (partial(unregistered, lambda layer: SimpleNamespace(a=layer)), "plain SimpleNamespace"),
     ],
 )
 def test_what_a_file_cannot_hold_is_refused(tmp_path, make, message):
@@ -195,6 +199,11 @@ class Configured(nn.Linear):
         vars(self).update(attributes)
 
 
+class RunningMean:
+    def __init__(self, mean):
+        self.mean = mean
+
+
 @pytest.mark.parametrize(
     ("name", "saved", "other"),
     [
@@ -209,6 +218,8 @@ class Configured(nn.Linear):
         ("config", Namespace(skip=True), Namespace(skip=False)),
         ("config", Levels("maze"), Levels("heist")),
         ("_temperature", 1.0, 0.5),
+        ("statistics", RunningMean(np.ones(3)), RunningMean(np.zeros(3))),
+        ("statistics", [RunningMean(torch.ones(3))], [RunningMean(torch.zeros(3))]),
     ],
 )
 def test_any_setting_that_differs_is_named(tmp_path, name, saved, other):
@@ -249,3 +260,21 @@ def test_separate_weights_do_not_load_into_tied_ones(tmp_path):
     save(agent, tmp_path / "file")
     with pytest.raises(ValueError, match="are tied, but were saved with different values"):
         load(tmp_path / "file", Mine())
+
+
+@pytest.mark.filterwarnings("error")
+def test_lazy_layers_are_compared_as_those_that_they_become(tmp_path):
+    def make(stride=1):
+        return nn.Sequential(nn.LazyConv2d(2, 3, stride), nn.LazyBatchNorm2d()).eval()
+
+    x, first, file = FRAMES.movedim(3, 1) / 255, make(), tmp_path / "file"
+    expected = first(x)
+    save(first, file)
+    with pytest.raises(ValueError, match="0 of into has stride="):
+        load(file, make(stride=2))
+    # Torch leaves the input sizes of a loaded layer at 0, even after a call.
+    loaded = load(file, make())
+    for _ in ("before its first call", "after it"):
+        save(loaded, file)
+        for into in (first, make(), loaded):
+            assert torch.equal(load(file, into)(x), expected)
