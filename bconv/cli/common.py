@@ -44,8 +44,6 @@ def import_from_here(*names: str | None) -> None:
 
 def load_agent(arguments: argparse.Namespace, spaces: "Spaces | None" = None) -> "Checkpoint":
     """Loads AGENT onto the chosen device, in eval mode. `spaces` are ProcGen's by default."""
-    import torch
-
     from bconv.envs.vector import Spaces
     from bconv.evaluate.any_agent import build_agent, load_checkpoint
     from bconv.train.device import choose_device
@@ -55,7 +53,7 @@ def load_agent(arguments: argparse.Namespace, spaces: "Spaces | None" = None) ->
     checkpoint = load_checkpoint(arguments.agent, module)
     if warning := checkpoint.engine_warning():
         print(warning, file=sys.stderr)
-    checkpoint.agent.to(choose_device(arguments.device), torch.float32).eval()
+    checkpoint.agent.to(choose_device(arguments.device)).float().eval()
     return checkpoint
 
 

@@ -108,6 +108,8 @@ def check_learning(agent: nn.Module, spaces: Spaces) -> None:
     finally:
         agent.load_state_dict(state)
         agent.zero_grad()
+    if logits.isneginf().any():  # the entropy would be NaN
+        raise ValueError("the agent's logits must be finite; mask an action with -1e8, not -inf")
     # As logits they would train, but no action could become more than e times as likely as another.
     if spaces.actions > 1 and (logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-5).all():
         raise ValueError("the agent returns probabilities; leave out the softmax, to give logits")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bconv.envs.games import MOST_EPISODES, Levels
 from bconv.envs.gymnasium import TEST_SEEDS, GymnasiumEnv, GymnasiumGames
@@ -141,6 +142,7 @@ def play_levels(
         for i in active:
             watch(int(numbers[i]), frames[i])
         frames, gained, ended = games.step(actions)
+        check_rewards(gained)
         steps += 1
         rewards += gained
         for i in active[ended[active]].tolist():
@@ -164,6 +166,11 @@ def shortest_lengths(mazes: Sequence[Maze]) -> list[int]:
     if len({maze.mode for maze in mazes}) > 1:
         raise ValueError("the mazes must be all easy or all hard")
     return [int(solvable_distances(maze)[maze.mouse]) for maze in mazes]
+
+
+def check_rewards(rewards: NDArray[np.float32]) -> None:
+    if len(bad := rewards[~np.isfinite(rewards)]):
+        raise ValueError(f"the environment's rewards must be finite; it gave {bad[0]}")
 
 
 def _checked(batch: int) -> int:

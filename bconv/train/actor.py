@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bconv.agents.device import device_of
+from bconv.internals import has_forward_hooks
 from bconv.nn import BConv2D, FCBilinear, ReluConv2D, Stem
 from bconv.ops.gpu.frozen import FrozenWeights, frozen_weights
 from bconv.train.cuda_graphs import Graphed
@@ -36,6 +37,7 @@ class Actor:
             (layer, name, weight, nn.Parameter(weight.detach().bfloat16(), requires_grad=False))
             for layer in agent.modules()
             if precision == "bf16" and isinstance(layer, _AUTOCAST_LAYERS)
+            if not has_forward_hooks(layer)  # such as a spectral norm's, which needs float32
             for name, weight in layer.named_parameters(recurse=False)
         ]
 

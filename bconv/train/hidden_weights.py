@@ -5,18 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from bconv.evaluate.any_agent import call_agent, in_eval_mode
 from bconv.internals import tree_map_only
 
+# Their weights have several dimensions, but are no linear maps.
+_TABLES = (nn.Embedding, nn.LayerNorm, nn.RMSNorm)
+
 
 def hidden_weights(agent: nn.Module, frames: Tensor) -> set[str]:
-    """The names of all matrices and filters, but those of embeddings, first layers and heads.
+    """The names of all matrices and filters but those of embeddings, norms, first layers and heads.
 
     No trained weight comes before a first layer, and no other layer's between a head and an output.
     """
     layers = [layer for layer in agent.modules() if _matrices(layer)]
-    outer: set[nn.Module] = {layer for layer in layers if isinstance(layer, nn.Embedding)}
+    outer: set[nn.Module] = {layer for layer in layers if isinstance(layer, _TABLES)}
     makers: dict[Any, nn.Module] = {}
 
     def watch(layer: nn.Module, inputs: Any, outputs: Any) -> None:
@@ -38,11 +42,23 @@ def hidden_weights(agent: nn.Module, frames: Tensor) -> set[str]:
             seen.add(node)
             nodes += (earlier for earlier, _ in node.next_functions)
     left_out = {weight for layer in outer for weight in _matrices(layer)}
-    return {name for name, w in agent.named_parameters() if w.dim() > 1 and w not in left_out}
+    return {
+        name
+        for name, weight in agent.named_parameters()
+        # A weight norm's gains are a single column.
+        if weight.shape[1:].numel() > 1 and not (weight.is_complex() or weight in left_out)
+    }
 
 
 def _matrices(layer: nn.Module) -> list[nn.Parameter]:
-    return [weight for weight in layer.parameters(recurse=False) if weight.dim() > 1]
+    """A parametrised layer, as under a weight norm, counts as the owner of its originals."""
+    if isinstance(layer, ParametrizationList):
+        return []
+    weights = list(layer.parameters(recurse=False))
+    if is_parametrized(layer):
+        for originals in layer.get_submodule("parametrizations").children():
+            weights += originals.parameters(recurse=False)
+    return [weight for weight in weights if weight.dim() > 1]
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -118,4 +118,5 @@ class Learner:
         parameters = self._trained
         flat = self.ranks.average(torch.cat([p.grad.flatten() for p in parameters]))
         for p, grad in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+            grad = grad if p.is_complex() else grad.real  # one complex weight makes all so
             p.grad.copy_(grad.view_as(p))  # which keeps the layout that the optimiser needs

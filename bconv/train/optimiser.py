@@ -21,6 +21,7 @@ class Optimiser:
         # The fused step ignores strides. So it cannot take a weight with gaps in memory, such as a
         # slice, and gradients and slots must have their weight's layout, such as channels-last.
         fused = all(p.stride() == torch.empty_like(p).stride() for p in rest.values())
+        fused = fused and not any(p.is_complex() for p in rest.values())
         adam = torch.optim.Adam(rest.values(), rate, eps=config.adam_epsilon, fused=fused)
         self._parts: list[tuple[torch.optim.Optimizer, Mapping[str, Tensor]]] = [(adam, rest)]
         if matrices:

@@ -48,7 +48,7 @@ class Collector:
         self._columns = [slice(*ends) for ends in itertools.pairwise(edges)]
         # The last row is where the next rollout starts.
         shape = (steps + 1, edges[-1], *firsts[0].shape[1:])
-        self.frames = torch.from_numpy(firsts[0]).new_empty(shape, device=actor.device)
+        self.frames = torch.from_numpy(firsts[0]).new_zeros(shape, device=actor.device)
         for columns, first in zip(self._columns, firsts, strict=True):
             self._store_frames(first, -1, columns)
 

@@ -177,7 +177,7 @@ class Run:
             )
         seed = derived_seed(config.seed, ranks.rank, updates, 1)
         games = make_games(config, device, envs, seed, self.jobs, self.env)
-        agent = self.agent.to(device, torch.float32)
+        agent = self.agent.to(device).float()  # `to` would make complex weights real
         return METHODS[config.method](agent, games, config, ranks)
 
     def updates(self, save_seconds: float = SAVE_SECONDS) -> Iterator[Metrics]:
@@ -194,9 +194,12 @@ class Run:
                 metrics = self.trainer.update()
                 self._record(metrics, save_seconds)
             except DivergedError as error:
+                advice = "try a lower learning rate"
+                if not self.trainer.collector.frames.isfinite().all():
+                    advice = "the environment gave frames with NaN or infinite values"
                 raise DivergedError(
                     f"training stopped in update {number}: {error}. {self.folder.checkpoint} holds "
-                    f"the weights after {self.saved_steps} steps; try a lower learning rate"
+                    f"the weights after {self.saved_steps} steps; {advice}"
                 ) from None
             yield metrics
 

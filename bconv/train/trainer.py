@@ -18,6 +18,7 @@ from bconv.agents.device import device_of
 from bconv.envs.games import LARGEST_SEED
 from bconv.envs.vector import Environments
 from bconv.evaluate.any_agent import in_eval_mode
+from bconv.evaluate.episodes import check_rewards
 from bconv.train.actor import Actor
 from bconv.train.clock import Clock
 from bconv.train.config import TrainConfig
@@ -146,6 +147,7 @@ class Trainer(ABC):
             rollout = self.collector.collect(generator, clock)
         shares = self.ranks.gather((rollout.rewards, rollout.ended))
         rewards, ended = (np.concatenate(columns, 1) for columns in zip(*shares, strict=True))
+        check_rewards(rewards)
         with torch.no_grad():
             samples = self.samples(rollout._replace(rewards=rewards, ended=ended))
         rows = samples._make(column.flatten(0, 1) for column in samples)

@@ -13,6 +13,7 @@ from minigrid.wrappers import RGBImgPartialObsWrapper
 from PIL import Image
 from torch import nn
 from torch.distributions import Categorical, Normal
+from torch.nn.utils import parametrizations
 
 from bconv import Bimpala, load
 from bconv.agents import Checkpoint, Stage, make_agent
@@ -247,6 +248,7 @@ class Returns(nn.Linear):
             {"agent": Plain(lambda x, v: (Categorical(x.new_tensor([2, -1]), None, True), v))},
             "Simplex",
         ),
+        ({"agent": Plain(lambda x, v: (x + torch.tensor([0, 1, 1]).log(), v))}, "with -1e8"),
         ({"agent": "Agent"}, "as module:name"),
         ({"agent": "tests.train.own:Nothing"}, "as module:name"),
         ({"agent": "tests.train.own:SHARED"}, "as module:name"),
@@ -451,3 +453,63 @@ def test_a_run_resumes_with_other_layers_frozen(tmp_path):
     train(tmp_path, agent=second, resume=True, **settings)
     assert torch.equal(second.eyes.weight, first.eyes.weight)
     assert not torch.equal(second.middle.weight, first.middle.weight)
+
+
+class Fourier(Plain):
+    def __init__(self):
+        super().__init__()
+        self.middle = nn.Linear(5, 5, dtype=torch.complex64)
+
+    def forward(self, frames):
+        spectrum = torch.fft.rfft(self.eyes(frames.flatten(1) / 255))
+        outputs = self.heads(torch.fft.irfft(self.middle(spectrum)))
+        return outputs[:, :3], outputs[:, 3]
+
+
+@pytest.mark.parametrize("optimiser", ["adam", "muon"])
+@pytest.mark.filterwarnings("ignore:muon has nothing")
+def test_complex_weights_keep_their_imaginary_parts(tmp_path, optimiser):
+    settings = BRIEF | {"agent": Fourier, "env": Lamps, "optimiser": optimiser}
+    whole = train(tmp_path / "whole", **settings)
+    early = train(tmp_path / "parts", **settings | {"steps": 64})
+    assert torch.equal(weights(train(tmp_path / "parts", **settings, resume=True)), weights(whole))
+    assert not torch.equal(whole.middle.weight.imag, early.middle.weight.imag)
+    own = ["--agent=tests.train.test_own:Fourier", "--env=tests.train.own:Lamps"]
+    assert main(["eval", str(tmp_path / "whole"), *own, "--levels=2"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("norm", "name"),
+    [
+        (parametrizations.weight_norm, "middle.parametrizations.weight.original1"),
+        (parametrizations.spectral_norm, "middle.parametrizations.weight.original"),
+        (nn.utils.spectral_norm, "middle.weight_orig"),
+    ],
+)
+def test_normalised_weights_train_with_muon_in_bfloat16(tmp_path, norm, name):
+    agent = Plain()
+    for layer in (agent.eyes, agent.middle, agent.heads):
+        norm(layer)
+    agent.decoder = nn.LayerNorm([3, 4])
+    before = agent.get_parameter(name).clone()
+    train(tmp_path, agent=agent, env=Lamps, optimiser="muon", precision="bf16", **BRIEF)
+    slots = Snapshot.load(tmp_path / "state.safetensors", agent).optimiser
+    assert [key for key in slots if key.endswith(".momentum")] == [f"{name}.momentum"]
+    assert not torch.equal(agent.get_parameter(name), before)
+
+
+def test_an_environment_is_blamed_for_its_nan(tmp_path):
+    def spoilt(place):
+        def step(self, action):
+            results = list(Lamps.step(self, action))
+            results[place] = results[place] * (np.nan if self.steps == 3 else 1)
+            return results
+
+        return lamps_with(step=step, observation_space=spaces.Box(0, 255, (3, 4)))
+
+    with pytest.raises(DivergedError, match="environment gave frames with NaN"):
+        train(tmp_path / "frames", agent=Plain, env=spoilt(0), **BRIEF)
+    with pytest.raises(ValueError, match="rewards must be finite; it gave nan"):
+        train(tmp_path / "rewards", agent=Plain, env=spoilt(1), **BRIEF)
+    with pytest.raises(ValueError, match="rewards must be finite; it gave nan"):
+        evaluate_env(Policy(None), spoilt(1), 2)
