@@ -253,7 +253,8 @@ def fingerprint(agent: nn.Module, settings: object, probe: Probe | None = None) 
         digest.update(repr(layers).encode())
         tensors += loose_tensors(agent).values()
     for tensor in (each for each in tensors if isinstance(each, Tensor)):  # extra state may be none
-        digest.update(tensor.detach().to("cpu", torch.float64).numpy().tobytes())
+        dtype = torch.promote_types(tensor.dtype, torch.float64)  # complex stays complex
+        digest.update(tensor.detach().to("cpu", dtype).numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

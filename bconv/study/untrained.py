@@ -6,8 +6,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from bconv.agents.structure import loose_tensors
+from bconv.evaluate.any_agent import in_eval_mode
+
+_POWER_ITERATIONS = 15  # as many as torch gives a new spectral norm
 
 
 @contextmanager
@@ -29,6 +33,7 @@ def untrained(agent: nn.Module, seed: int) -> Iterator[None]:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(seed)
             _draw(agent)
+            _settle_parametrisations(agent)
         for tensor, data in zip(tensors, trained, strict=True):
             tensor.data = torch.empty_like(data).copy_(tensor.data)
         yield
@@ -65,7 +70,8 @@ def _draw(agent: nn.Module) -> None:
     before = {weight: weight.clone() for weight in agent.parameters()}
     for weight in before:
         weight.fill_(torch.nan)
-    agent.apply(_reset)
+    with in_eval_mode(agent):  # or a spectral norm would learn from the NaN
+        agent.apply(_reset)
     for weight, old in before.items():
         if not weight.isnan().any():
             continue
@@ -73,3 +79,16 @@ def _draw(agent: nn.Module) -> None:
             nn.init.kaiming_uniform_(weight, a=5**0.5)
         else:
             weight.copy_(old.flatten()[torch.randperm(old.numel())].view_as(old))
+
+
+def _settle_parametrisations(agent: nn.Module) -> None:
+    """A spectral norm's vectors still fit the old weights. They move in training mode only."""
+    for weight in (layer for layer in agent.modules() if isinstance(layer, ParametrizationList)):
+        modes = {part: part.training for part in weight.modules()}
+        try:
+            weight.train()
+            for _ in range(_POWER_ITERATIONS):
+                weight()
+        finally:
+            for part, mode in modes.items():
+                part.training = mode

@@ -419,3 +419,22 @@ def test_a_recorded_output_has_a_gradient_from_the_models():
     with study.record(model, "1") as seen:
         y = model(torch.randn(1, 4))
     assert torch.equal(torch.autograd.grad(y, seen["1"])[0], model[2].weight)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_control_of_a_spectral_norm_is_normalised(training):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16)))
+    before = study.activations(model.train(training), torch.eye(16), "0")["0"]
+    with untrained(model, 0):
+        weight = study.activations(model, torch.eye(16), "0")["0"] - model[0].bias
+        assert torch.linalg.matrix_norm(weight, 2).item() == pytest.approx(1, abs=0.05)
+    assert torch.equal(study.activations(model, torch.eye(16), "0")["0"], before)
+    assert all(layer.training == training for layer in model.modules())
+
+
+def test_a_study_tells_agents_apart_by_their_imaginary_parts():
+    agent = nn.Linear(2, 2, dtype=torch.complex64)
+    before = fingerprint(agent, None)
+    agent.weight.data += 1j
+    assert fingerprint(agent, None) != before
