@@ -46,3 +46,24 @@ def test_the_cached_function_keeps_no_tensor(way):
     alive = list(map(weakref.ref, tensors))
     del tensors
     assert [each() for each in alive] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel", "stride"), [((4, 1), 3, 2), ((1, 4), 5, 1), ((2, 2), 7, 1)], ids=str
+)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_tiny_maps_in_bfloat16_have_whole_gradients(size, kernel, stride, autocast):
+    torch.manual_seed(0)
+    x, u, v = (
+        torch.randn(s).bfloat16() for s in ((2, 128, *size), *[(8, 128, kernel, kernel)] * 2)
+    )
+    options = {"stride": stride, "padding": kernel // 2}
+    exact = u.double().requires_grad_()
+    two_convs(x.double(), exact, v.double(), **options).sum().backward()
+    for _ in range(3):
+        with torch.autocast("cpu", enabled=autocast):
+            y = bconv2d(x, u.requires_grad_(), v, **options)
+        # Freed at once, so that what torch leaves unwritten is unlikely to be zero.
+        [torch.full((u.numel() * times,), 1e30) for times in (1, 1, 2, 2, 4)]
+        assert y.dtype == torch.bfloat16
+        assert_close(torch.autograd.grad(y.sum(), u)[0], exact.grad, 1e-2)
