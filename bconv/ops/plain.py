@@ -27,9 +27,7 @@ def plain_function(call: Call, tuned: bool = True) -> Function:
         return lambda *tensors: gated(gate, linears(*tensors))
     if isinstance(call, PoolCall):
         return call.window().pool
-    if isinstance(call, ConvCall) and _needs_float32(call) and _trains_weights(call):
-        return _in_float32(call)
-    if isinstance(call, ConvCall) and not call.needs_channels_first():
+    if isinstance(call, ConvCall) and not (call.needs_channels_first() or call.needs_float32()):
         return _tuned(call) if tuned and call.x.is_cpu else _separate(call)
     rebuild = rebuilder(call)
     return lambda *tensors: rebuild(tensors).reference()
@@ -37,7 +35,7 @@ def plain_function(call: Call, tuned: bool = True) -> Function:
 
 def plain_plan(call: Call) -> Plan:
     """Plain PyTorch as a plan, for compiled graphs, which hold the operator at any shape."""
-    rebuild, widen = rebuilder(call), isinstance(call, ConvCall) and _needs_float32(call)
+    rebuild = rebuilder(call)
 
     def forward(tensors: Tensors, out: Tensor, saved: Tensor | None) -> None:
         call = rebuild(tensors)
@@ -46,8 +44,6 @@ def plain_plan(call: Call) -> Plan:
         )
 
     def backward(tensors: Tensors, grad: Tensor, saved: Tensor, outs: Tensors) -> None:
-        if widen:
-            tensors, grad, saved = _widened(tensors), grad.float(), saved.float()
         copy_each(outs, rebuild(tensors).gradients(grad, saved, [out is not None for out in outs]))
 
     return Plan(forward, backward)
@@ -57,32 +53,6 @@ def copy_each(outs: Tensors, values: Sequence[Any]) -> None:
     for out, value in zip(outs, values, strict=True):
         if out is not None:
             out.copy_(value)
-
-
-def _needs_float32(call: ConvCall) -> bool:
-    """In bfloat16 on such tiny maps, torch 2.13 leaves parts of the weights' gradient unwritten."""
-    if not call.x.is_cpu or call.x.dtype != torch.bfloat16 or call.x.is_nested:
-        return False
-    axes = zip(call.x.shape[2:], call.stride, call.padding, strict=True)
-    return any(side < max(stride, padding) for side, stride, padding in axes)
-
-
-def _trains_weights(call: ConvCall) -> bool:
-    return torch.is_grad_enabled() and any(weight.requires_grad for weight in call.weights())
-
-
-def _widened(tensors: Tensors) -> list[Tensor | None]:
-    return [t if t is None else t.float() for t in tensors]
-
-
-def _in_float32(call: ConvCall) -> Function:
-    rebuild = rebuilder(call)
-
-    def run(*tensors: Tensor | None) -> Tensor:
-        with torch.autocast("cpu", enabled=False):
-            return rebuild(_widened(tensors)).reference().bfloat16()
-
-    return run
 
 
 def _separate(call: ConvCall) -> Function:

@@ -22,7 +22,7 @@ WAYS = {
 
 @pytest.fixture(autouse=True)
 def no_kernels(monkeypatch):
-    monkeypatch.setattr(dispatch, "prepare", lambda *_: None)
+    monkeypatch.setattr(dispatch, "prepare", lambda *_, **__: None)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -51,19 +51,29 @@ def test_the_cached_function_keeps_no_tensor(way):
 @pytest.mark.parametrize(
     ("size", "kernel", "stride"), [((4, 1), 3, 2), ((1, 4), 5, 1), ((2, 2), 7, 1)], ids=str
 )
-@pytest.mark.parametrize("autocast", [False, True])
-def test_tiny_maps_in_bfloat16_have_whole_gradients(size, kernel, stride, autocast):
-    torch.manual_seed(0)
-    x, u, v = (
-        torch.randn(s).bfloat16() for s in ((2, 128, *size), *[(8, 128, kernel, kernel)] * 2)
-    )
+@pytest.mark.parametrize("mode", ["eager", "autocast", "compiled", "per-sample"])
+def test_tiny_maps_in_bfloat16_have_whole_gradients(size, kernel, stride, mode):
+    shapes = (2, 128, *size), *[(8, 128, kernel, kernel)] * 2
+    x, u, v = (torch.randn(shape).bfloat16() for shape in shapes)
     options = {"stride": stride, "padding": kernel // 2}
     exact = u.double().requires_grad_()
     two_convs(x.double(), exact, v.double(), **options).sum().backward()
-    for _ in range(3):
-        with torch.autocast("cpu", enabled=autocast):
-            y = bconv2d(x, u.requires_grad_(), v, **options)
+    if mode == "autocast":
+        x, u, v = x.float(), u.float(), v.float()
+
+    def loss(u, x):
+        with torch.autocast("cpu", enabled=mode == "autocast"):
+            y = bconv2d(x, u, v, **options)
+        assert y.dtype == torch.bfloat16
         # Freed at once, so that what torch leaves unwritten is unlikely to be zero.
         [torch.full((u.numel() * times,), 1e30) for times in (1, 1, 2, 2, 4)]
-        assert y.dtype == torch.bfloat16
-        assert_close(torch.autograd.grad(y.sum(), u)[0], exact.grad, 1e-2)
+        return y.sum()
+
+    torch.compiler.reset()
+    loss = torch.compile(loss, backend="aot_eager", disable=mode != "compiled")
+    for _ in range(3):
+        if mode == "per-sample":
+            grad = torch.vmap(torch.func.grad(loss), (None, 0))(u, x[:, None]).sum(0)
+        else:
+            (grad,) = torch.autograd.grad(loss(u.requires_grad_(), x), u)
+        assert_close(grad, exact.grad, 1e-2)

@@ -117,6 +117,18 @@ class ConvCall(NamedTuple):
         dilated = max(self.dilation) > 1 and max(self.groups, *self.stride) > 1
         return dilated and self.x.is_cpu and self.x.dtype == torch.bfloat16
 
+    def needs_float32(self) -> bool:
+        """In bfloat16 on such tiny maps, torch 2.13 leaves some weights' gradients unwritten."""
+        if self.x.dtype != torch.bfloat16 or not self.x.is_cpu or self.x.is_nested:
+            return False
+        if torch.compiler.is_exporting():  # where a test of the sides would bound dynamic ones
+            return False
+        axes = zip(self.x.shape[2:], self.stride, self.padding, strict=True)
+        return any(side < max(stride, padding) for side, stride, padding in axes)
+
+    def _in_float32(self) -> "ConvCall":
+        return rebuilder(self)([t if t is None else t.float() for t in self[:5]])
+
     def _is_unsafe(self) -> bool:
         return self.needs_channels_first() and any(map(is_channels_last, (self.x, *self.weights())))
 
@@ -127,6 +139,9 @@ class ConvCall(NamedTuple):
         return rebuilder(self)([*copies, *self[3:5]])
 
     def branches(self) -> list[Tensor]:
+        if torch.is_grad_enabled() and self.needs_float32():
+            with torch.autocast("cpu", enabled=False):
+                return [branch.bfloat16() for branch in self._in_float32().branches()]
         if self._is_unsafe():
             branches = self._channels_first().branches()
             if is_transformed(self[:5]):  # vmap refuses the memory format, but allows a view
@@ -146,6 +161,9 @@ class ConvCall(NamedTuple):
         return self.epilogue(branches), saved
 
     def gradients(self, grad: Tensor, saved: Tensor, needs: Sequence[bool]) -> Tensors:
+        if self.needs_float32():
+            wide = self._in_float32().gradients(grad.float(), saved.float(), needs)
+            return [each if each is None else each.bfloat16() for each in wide]
         if self._is_unsafe():
             return self._channels_first().gradients(grad, saved, needs)
         branches = saved.chunk(len(self.weights()), 1)
