@@ -72,7 +72,8 @@ def has_memory(tensor: Tensor) -> bool:
 
 def is_wrapper(tensor: Tensor | None) -> bool:
     """A subclass made of other tensors, such as a DTensor. It has rules for torch's operations."""
-    return hasattr(type(tensor), "__tensor_flatten__")
+    # Dynamo in torch 2.11 cannot trace `hasattr` on these classes.
+    return getattr(type(tensor), "__tensor_flatten__", None) is not None
 
 
 def version(tensor: Tensor) -> int:

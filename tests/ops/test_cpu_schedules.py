@@ -295,7 +295,8 @@ def test_large_layers_recompute_their_branches(cpu_kernels, monkeypatch, order):
     monkeypatch.setattr(recompute, "PART_BYTES", 6000)
     tensors = [*inputs(5, 3, 9, 11)]
     tensors[0] = torch.empty_permuted(tensors[0].shape, order).copy_(tensors[0])
-    assert bconv2d(tensors[0].requires_grad_(), *tensors[1:]).grad_fn.saved_tensors[-1] is None
+    y = bconv2d(tensors[0].requires_grad_(), *tensors[1:])
+    assert y.grad_fn.saved_tensors[-1] is None
     assert_matches(bconv2d, two_convs, tensors, **SAME)
 
 

@@ -35,12 +35,14 @@ def work():
     bconv.decompose(bconv.FCBilinear(280, 70), torch.randn(1, 70), top=1)
     bconv.decompose(bconv.BConv2D(6, 8, 3), torch.randn(1, 8, 3, 3), top=1)
 
+backends.fp32_precision = "ieee"
+inherited = flags()
 backends.fp32_precision = "tf32"
 before = flags()
 with Watch():
     work()
 backends.fp32_precision = "ieee"
-assert set(flags()) == {"ieee"}, flags()
+assert flags() == inherited, flags()
 
 torch.set_float32_matmul_precision("medium")
 backends.cuda.matmul.fp32_precision = "ieee"  # a mix, in which reading the older flags raises
