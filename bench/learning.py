@@ -37,6 +37,7 @@ KINDS = {
     ("fruitbot", "bimpala", "fast"): "#2b6cb0",
     ("starpilot", "bimpala", "published"): "#2f855a",
     ("starpilot", "relu", "published"): "#dd6b20",
+    ("starpilot", "relu", "fast"): "#805ad5",
 }
 SEEDS, MARKS, GOAL = 3, (500_000, 1_000_000), 6
 # A point sums up so many steps, and a reported return the three points up to its mark.
