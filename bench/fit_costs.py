@@ -7,7 +7,6 @@ With those settings glibc keeps its memory, so PyTorch is priced at its best, wi
 """
 
 import functools
-import math
 import random
 import statistics
 import sys
@@ -18,6 +17,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from bconv import _cpu
+from bconv.benchmark.layer_shape import log_uniform
 from bconv.benchmark.timer import interleaved_seconds
 from bconv.ops.cpu import conv, cost, grouped, schedule
 from bconv.ops.cpu.cost import Algorithm
@@ -39,8 +39,7 @@ Row = tuple[dict[str, float], float]
 
 
 def draw_call(rng: random.Random) -> ConvCall:
-    def between(low: int, high: int) -> int:
-        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+    between = functools.partial(log_uniform, rng)
 
     while True:
         batch, side, taps = (

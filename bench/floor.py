@@ -6,7 +6,7 @@ Each ratio is against the best eager form, and is the median of three runs in se
 """
 
 import argparse
-import math
+import functools
 import multiprocessing
 import random
 from concurrent.futures import ProcessPoolExecutor
@@ -15,7 +15,7 @@ from statistics import geometric_mean, median
 from tabulate import tabulate
 
 from bconv.benchmark.cases import layer_case
-from bconv.benchmark.layer_shape import LayerShape
+from bconv.benchmark.layer_shape import LayerShape, log_uniform
 from bconv.benchmark.plain import BCONV, BCONV_NCHW
 from bconv.benchmark.timer import interleaved_seconds
 
@@ -32,8 +32,7 @@ CONTESTS = {
 
 
 def draw_layer(rng: random.Random, usual: bool) -> LayerShape:
-    def between(low: int, high: int) -> int:
-        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+    between = functools.partial(log_uniform, rng)
 
     # Drawn first, so that the limits on size favour none of them.
     kernel, stride = rng.choice([1, 3, 3, 5]), rng.choice([1, 1, 2])

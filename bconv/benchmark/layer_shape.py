@@ -1,5 +1,6 @@
 """One BConv2D and its input, as a user describes them or as drawn at random."""
 
+import functools
 import math
 import random
 from dataclasses import dataclass
@@ -66,6 +67,10 @@ class LayerShape:
         )
 
 
+def log_uniform(rng: random.Random, low: int, high: int) -> int:
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+
 def draw_shapes(count: int, seed: int) -> list[LayerShape]:
     """Odd kernels of 3–11; 8–128 channels, maps of 7–128 and batches of 1–256, log-uniformly.
 
@@ -75,8 +80,7 @@ def draw_shapes(count: int, seed: int) -> list[LayerShape]:
     check_size("the number of random layers", count, MOST_DRAWS, least=0)
     rng = random.Random(seed)
 
-    def between(low: int, high: int) -> int:
-        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+    between = functools.partial(log_uniform, rng)
 
     shapes: list[LayerShape] = []
     while len(shapes) < count:

@@ -22,8 +22,16 @@ OutputMultipliers = list[Any]  # a tensor or None for each output
 InputMultipliers = dict[int, Tensor]  # by the input's index in `Step.leaves`
 
 # Pointwise operations that torch does not tag as such, or not in every version.
-UNTAGGED = {"hardswish", "leaky_relu", "_prelu_kernel", "rrelu_with_noise"}
-UNTAGGED |= {"log_sigmoid_forward", "floor_divide"}
+UNTAGGED = frozenset(
+    [
+        "hardswish",
+        "leaky_relu",
+        "_prelu_kernel",
+        "log_sigmoid_forward",
+        "rrelu_with_noise",
+        "floor_divide",
+    ]
+)
 # A derivative stands in for a secant that it matches within this many roundings.
 ROUNDINGS = 4
 

@@ -129,7 +129,7 @@ def _stacked(call: ConvCall, channels_last: bool) -> Function:
         return _separate(call)
     gate, geometry, residual = gate_name(call.gate), call[5:8], call.residual
     # oneDNN would reorder x and the result.
-    by_blas = not (channels_last or is_channels_last(call.x)) and is_one_product(call)
+    by_blas = not channels_last and is_one_product(call)
 
     def run(x: Tensor, u: Tensor, v: Tensor, bias_u: Any, bias_v: Any) -> Tensor:
         weight = torch.cat([u, v])
